@@ -130,7 +130,7 @@ class LiveExchange:
             )
         tokens = lane.pacer.estimate(len(data)) if data and not self.charged else 0
         check_wanted = self._check_wanted if data else self._check_wanted_or_running
-        self._sent = await lane.pacer.wait(tokens, check_wanted)
+        self._sent = lane.pacer.pass_now(tokens) or await lane.pacer.wait(tokens, check_wanted)
         self.credentials = await lane.target.credentials.headers()
         check_wanted()
         if data and not self.charged:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,6 +22,12 @@ _GENTLE_GROWTH = 0.02
 class Sent(NamedTuple):
     number: int
     time: float
+
+
+class _Waiter(NamedTuple):
+    tokens: float
+    check_wanted: Callable[[], None]
+    turn: asyncio.Future[Sent]
 
 
 class FoundRate:
@@ -98,25 +105,23 @@ class Pacer:
         self._tokens_paid_until = -math.inf
         self._closed_until = -math.inf
         self._unforeseen_tokens = 0.0
-        self._turn = asyncio.Lock()
+        self._waiting: deque[_Waiter] = deque()
 
     def estimate(self, request_bytes: int) -> float:
         """The tokens that a request may use: its text, and what calls lately used beyond theirs."""
         return max(1.0, request_bytes / 4 + self._unforeseen_tokens)
 
-    async def wait(self, tokens: float, check_wanted: Callable[[], None]) -> Sent:
-        """Return when the next request may leave. Callers go in order."""
-        async with self._turn:
-            check_wanted()
-            while (due := self._due()) > (now := time.monotonic()):
-                # The rate may rise meanwhile, and the caller may be cancelled.
-                await asyncio.sleep(min(max(due - now, 0.001), 0.1))
-                check_wanted()
-            self._last_request = due if now - due < _CATCH_UP_SECONDS else now
-            self._tokens_paid_until = (
-                max(self._tokens_paid_until, self._last_request) + tokens / self._tokens_per_second
-            )
-            return self.found.sent(now)
+    def pass_now(self, tokens: float) -> Sent | None:
+        """Let a request leave, if that is due and none is waiting."""
+        return None if self._waiting else self._pass(tokens)
+
+    def wait(self, tokens: float, check_wanted: Callable[[], None]) -> asyncio.Future[Sent]:
+        """Done when the request may leave. Callers go in order."""
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_soon(self._serve)
+        self._waiting.append(_Waiter(tokens, check_wanted, loop.create_future()))
+        return self._waiting[-1].turn
 
     def settle(self, estimated: float, used: int) -> None:
         self._tokens_paid_until += (used - estimated) / self._tokens_per_second
@@ -125,6 +130,34 @@ class Pacer:
     def refused(self, sent: Sent, retry_after: float | None) -> None:
         if self.found.refused(sent) and retry_after:
             self._closed_until = time.monotonic() + min(retry_after, 60)
+
+    def _serve(self) -> None:
+        """All that are due go together. One for each turn of the loop would keep a queue from ever ending."""
+        while self._waiting:
+            tokens, check_wanted, turn = self._waiting[0]
+            if not turn.cancelled():
+                try:
+                    check_wanted()
+                except Exception as error:
+                    turn.set_exception(error)
+                else:
+                    if not (sent := self._pass(tokens)):
+                        # The rate may rise meanwhile, and the caller may be cancelled.
+                        delay = min(max(self._due() - time.monotonic(), 0.001), 0.1)
+                        turn.get_loop().call_later(delay, self._serve)
+                        return
+                    turn.set_result(sent)
+            self._waiting.popleft()
+
+    def _pass(self, tokens: float) -> Sent | None:
+        due, now = self._due(), time.monotonic()
+        if due > now:
+            return None
+        self._last_request = due if now - due < _CATCH_UP_SECONDS else now
+        self._tokens_paid_until = (
+            max(self._tokens_paid_until, self._last_request) + tokens / self._tokens_per_second
+        )
+        return self.found.sent(now)
 
     def _due(self) -> float:
         rate = min(self._requests_per_second, self.found.per_second)
