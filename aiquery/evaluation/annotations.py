@@ -12,16 +12,14 @@ from aiquery.evaluation.scoring import note_column
 from aiquery.evaluation.session import Session
 from tracing_tables import Annotation
 
-_ROWS_A_WRITE = 10_000
-
 
 def annotate(session: Session, rows: pa.Table, scorers: Mapping[str, Scorer]) -> None:
     tracer = session.ai.runtime.tracer
     if tracer.writer is None:
         return
-    traced = rows.filter(rows["trace_id"].is_valid())
-    for batch in traced.to_batches(_ROWS_A_WRITE):
-        tracer.writer.append(_annotations(batch, scorers, session.ai.settings.trace_content))
+    for batch in session.store.batches(rows):
+        traced = batch.filter(batch["trace_id"].is_valid())
+        tracer.writer.append(_annotations(traced, scorers, session.ai.settings.trace_content))
     tracer.flush()
 
 

@@ -1,25 +1,27 @@
 """The table to evaluate on: each of its rows is a case."""
 
+import contextlib
+import hashlib
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from aiquery.errors import SetupError, excerpt
+from aiquery.evaluation.store import Store
 from aiquery.runtime.plan import to_json
+from aiquery.runtime.slots import Slots
+
+_OCCURRENCE = pa.schema({"occurrence": pa.int64()})
+_KEY_ADVICE = "Pass as `key` a column that tells every row apart."
 
 
-@dataclass(frozen=True)
 class Cases:
-    table: pa.Table
-    request: str
-    expected: str | None
-    key: str | None
-
-    @classmethod
-    def of(cls, table: pa.Table, request: str, expected: str | None, key: str | None) -> "Cases":
+    def __init__(
+        self, store: Store, table: pa.Table, request: str, expected: str | None, key: str | None
+    ) -> None:
         names = table.column_names
         if twice := repeated([name.lower() for name in names]):
             raise SetupError(f"The data has two columns named '{excerpt(twice[0])}'. Rename one.")
@@ -31,45 +33,53 @@ class Cases:
                 return None
             return column_name(names, usual if name is None else name, purpose)
 
-        cases = cls(
-            table,
-            column_name(names, request, "request"),
-            chosen(expected, "answer", "expected"),
-            chosen(key, "id", "key"),
+        self.table = table
+        self.request = column_name(names, request, "request")
+        self.expected = chosen(expected, "answer", "expected")
+        self.key = chosen(key, "id", "key")
+        self.keys = table[self.key] if self.key else pa.chunked_array([np.arange(1, len(table) + 1)])
+        self.identities = (
+            _checked_keys(store, table.select([self.key]))
+            if self.key
+            else store.table(_OCCURRENCE, _occurrences(store, table.select([self.request])))
         )
-        cases._check_keys()
-        return cases
-
-    def __len__(self) -> int:
-        return len(self.table)
+        """What a call's rowKey knows of its case. Unlike a row number, it survives a change of order."""
 
     def column(self, name: str, purpose: str) -> pa.ChunkedArray:
         return self.table[column_name(self.table.column_names, name, purpose)]
 
-    def keys(self) -> Any:
-        return self.table[self.key] if self.key else pa.array(range(1, len(self) + 1))
 
-    def identities(self) -> list[Any]:
-        """What a call's rowKey knows of its case. Unlike a row number, it survives a change of order."""
-        if self.key:
-            return values(self.table[self.key])
-        seen: Counter[bytes] = Counter()
-        occurrences = []
-        for request in map(to_json, values(self.table[self.request])):
-            seen[request] += 1
-            occurrences.append(seen[request])
-        return occurrences
+def _checked_keys(store: Store, keys: pa.Table) -> pa.Table:
+    name = keys.column_names[0]
+    if nulls := keys[0].null_count:
+        raise SetupError(f"The key '{name}' is NULL in {nulls:,} of the rows. {_KEY_ADVICE}")
+    with counter() as count:
+        for batch in store.batches(keys):
+            listed = values(batch[0])
+            for key, earlier in zip(listed, count(listed), strict=True):
+                if earlier:
+                    shown = excerpt(to_json(key).decode())
+                    raise SetupError(f"The key '{name}' is {shown} in several rows. {_KEY_ADVICE}")
+    return keys
 
-    def _check_keys(self) -> None:
-        if self.key is None:
-            return
-        keys, advice = self.table[self.key], "Pass as `key` a column that tells every row apart."
-        if keys.null_count:
-            raise SetupError(f"The key '{self.key}' is NULL in {keys.null_count:,} of the rows. {advice}")
-        if twice := repeated(list(map(to_json, values(keys)))):
-            raise SetupError(
-                f"The key '{self.key}' is {excerpt(twice[0].decode())} in several rows. {advice}"
-            )
+
+def _occurrences(store: Store, requests: pa.Table) -> Iterator[pa.RecordBatch]:
+    with counter() as count:
+        for batch in store.batches(requests):
+            yield pa.record_batch([np.add(count(values(batch[0])), 1)], _OCCURRENCE)
+
+
+@contextlib.contextmanager
+def counter() -> Iterator[Callable[[Iterable[Any]], list[int]]]:
+    """A function that tells, for each value, how many equal ones it has seen before. It counts on disk."""
+
+    def item(value: Any) -> bytes:
+        # Short keys stay as they are, so that those in order are stored in order. No digest is as short.
+        text = to_json(value)
+        return text if len(text) < 32 else hashlib.sha256(text).digest()
+
+    with contextlib.closing(Slots()) as slots:
+        yield lambda given: slots.count("", "", list(map(item, given)))
 
 
 def column_name(names: Sequence[str], wanted: str, purpose: str) -> str:
@@ -86,9 +96,32 @@ def repeated(items: Sequence[Any]) -> list[Any]:
     return [item for item, count in Counter(items).items() if count > 1]
 
 
+def retyped(kind: pa.DataType, old: pa.DataType, new: pa.DataType) -> pa.DataType:
+    """The type, with `new` in place of `old` at any depth."""
+
+    def inner(field: pa.Field) -> pa.Field:
+        return field.with_type(retyped(field.type, old, new))
+
+    if pa.types.is_struct(kind):
+        return pa.struct(list(map(inner, kind)))
+    if pa.types.is_map(kind):
+        return pa.map_(inner(kind.key_field), inner(kind.item_field))
+    if pa.types.is_list(kind):
+        return pa.list_(inner(kind.value_field))
+    if pa.types.is_large_list(kind):
+        return pa.large_list(inner(kind.value_field))
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, retyped(kind.value_type, old, new), kind.ordered)
+    return new if kind == old else kind
+
+
 def values(column: Any) -> list[Any]:
     found: list[Any] = column.to_pylist(maps_as_pydicts="lossy")
     return found
+
+
+def texts(column: Any) -> pa.Array:
+    return pa.array([None if value is None else text_of(value) for value in values(column)], pa.string())
 
 
 def text_of(value: Any) -> str:

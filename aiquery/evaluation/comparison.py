@@ -1,6 +1,7 @@
 """Two variants on the same cases."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ from aiquery.evaluation.pages import render
 
 # Means of the same scores, added in another order, may differ by this.
 _ROUNDING = 1e-9
+_SHOWN = 5
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,10 +33,19 @@ class Comparison:
     """The mean of b's score minus a's, so above 0 is better."""
     ci_low: float | None
     ci_high: float | None
-    improved: pa.Table
-    """key, request, expected, score_a, score_b, and an answer or error of each. The largest change is first."""
-    regressed: pa.Table
     pass_or_fail: bool
+    improvements: int
+    regressions: int
+    _grid: Grid = field(compare=False)
+
+    @cached_property
+    def improved(self) -> pa.Table:
+        """key, request, expected, score_a, score_b, and an answer or error of each. The largest change is first."""
+        return self._flipped(1)
+
+    @cached_property
+    def regressed(self) -> pa.Table:
+        return self._flipped(-1)
 
     @property
     def verdict(self) -> str:
@@ -49,11 +60,31 @@ class Comparison:
         unpaired = f", {self.unpaired:,} more without a score" if self.unpaired else ""
         return (
             f"{self.b} against {self.a} on {self.scorer}: {self.verdict}, {change} (95% interval {bounds}). "
-            f"{len(self.improved):,} improved and {len(self.regressed):,} regressed of {self.pairs:,} rows{unpaired}."
+            f"{self.improvements:,} improved and {self.regressions:,} regressed of {self.pairs:,} rows{unpaired}."
         )
 
     def _repr_html_(self) -> str:
-        return render("comparison.html", comparison=self)
+        shown = [
+            ("Regressed", self.regressions, self._flipped(-1, _SHOWN).to_pylist()),
+            ("Improved", self.improvements, self._flipped(1, _SHOWN).to_pylist()),
+        ]
+        return render("comparison.html", comparison=self, shown=shown)
+
+    def _flipped(self, sign: int, most: int | None = None) -> pa.Table:
+        grid, sizes = self._grid, sign * changes(self._grid, self.a, self.b, self.scorer)
+        cases = np.flatnonzero(sizes > 0)
+        cases = cases[np.argsort(-sizes[cases], kind="stable")][:most]
+        table = grid.store.take(grid.rows.select(["key", "request", "expected"])[: grid.cases], cases)
+        for side, variant, towards in ("a", self.a, -sign), ("b", self.b, sign):
+            scores = grid.scores(variant, self.scorer)[:, cases]
+            # Of several repeats, the one that shows the change.
+            repeats = np.nanargmax(towards * scores, axis=0)
+            calls = grid.of(variant).select(["result", "errorMessage", "trace_id"])
+            calls = grid.store.take(calls, repeats * grid.cases + cases)
+            table = table.append_column(f"score_{side}", pa.array(statistics.case_means(scores)))
+            for name in calls.column_names:
+                table = table.append_column(f"{name}_{side}", calls[name])
+        return table
 
 
 def changes(grid: Grid, a: str, b: str, scorer: str) -> statistics.Scores:
@@ -72,24 +103,8 @@ def compare(grid: Grid, a: str, b: str, scorer: str) -> Comparison:
         grid.cases - unpaired,
         unpaired,
         *statistics.difference_of(differences, pass_or_fail),
-        _flipped(grid, a, b, scorer, differences, 1),
-        _flipped(grid, a, b, scorer, differences, -1),
         pass_or_fail,
+        int((differences > 0).sum()),
+        int((differences < 0).sum()),
+        grid,
     )
-
-
-def _flipped(grid: Grid, a: str, b: str, scorer: str, differences: statistics.Scores, sign: int) -> pa.Table:
-    cases = np.flatnonzero(sign * differences > 0)
-    cases = cases[np.argsort(-sign * differences[cases], kind="stable")]
-    table = grid.rows.select(["key", "request", "expected"]).take(cases)
-    for side, variant, towards in ("a", a, -sign), ("b", b, sign):
-        scores = grid.scores(variant, scorer)[:, cases]
-        # Of several repeats, the one that shows the change.
-        repeats = np.nanargmax(towards * scores, axis=0)
-        calls = (
-            grid.of(variant).select(["result", "errorMessage", "trace_id"]).take(repeats * grid.cases + cases)
-        )
-        table = table.append_column(f"score_{side}", pa.array(statistics.case_means(scores)))
-        for name in calls.column_names:
-            table = table.append_column(f"{name}_{side}", calls[name])
-    return table

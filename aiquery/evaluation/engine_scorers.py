@@ -1,12 +1,13 @@
-"""The scorers that run in the engine, where their calls are limited, traced and journalled."""
+"""The scorers that run SQL or make calls, which are limited, traced and journalled like any other."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 from pydantic import Field
 
 from aiquery.errors import SetupError, excerpt, own_error
-from aiquery.evaluation.cases import text_of, values
+from aiquery.evaluation.cases import text_of, texts, values
 from aiquery.evaluation.scorer import ReferenceScorer, Score, Scorer, as_score
 from aiquery.evaluation.session import Session
 
@@ -35,8 +36,9 @@ class Sql(Scorer):
                 f"The SQL of the scorer '{self.name}' gives {scores.type}. Make it a boolean or a number."
             )
 
-    def score(self, session: Session, rows: pa.Table) -> list[Score]:
-        return list(map(as_score, values(session.select(rows, self.expression))))
+    def score(self, session: Session, rows: pa.Table) -> Iterator[Score]:
+        for batch in session.store.batches(pa.table({"score": session.select(rows, self.expression)})):
+            yield from map(as_score, values(batch["score"]))
 
 
 class Similarity(ReferenceScorer):
@@ -55,11 +57,14 @@ class Similarity(ReferenceScorer):
         super().check(session, rows)
         session.check("ai_similarity", {"endpoint": self.endpoint}, ["expr1", "expr2"])
 
-    def score(self, session: Session, rows: pa.Table) -> list[Score]:
-        columns = {"expr1": rows["result"], "expr2": _texts(self.references(rows))}
+    def score(self, session: Session, rows: pa.Table) -> Iterator[Score]:
+        pairs = (
+            pa.record_batch({"expr1": batch["result"], "expr2": texts(self.references(batch))})
+            for batch in session.answered(rows)
+        )
         constants = self.model_dump(include={"endpoint"}, exclude_none=True)
-        cosines = session.call("ai_similarity", constants, pa.table(columns))
-        return list(map(self._score, values(cosines)))
+        for cosines in session.call("ai_similarity", constants, pairs):
+            yield from map(self._score, values(cosines))
 
     def _score(self, outcome: dict[str, Any] | None) -> Score:
         if outcome is None or outcome["result"] is None:
@@ -89,22 +94,27 @@ class Judge(ReferenceScorer):
         super().check(session, rows)
         session.check("ai_judge", self._constants(session), ["request", "response", "criteria"])
 
-    def score(self, session: Session, rows: pa.Table) -> list[Score]:
-        columns = {
-            "request": _texts(rows["request"]),
-            "response": rows["result"],
-            "criteria": pa.repeat(self.criteria, len(rows)),
-            "expected": _texts(self.references(rows)),
-            # With one rowKey, equal answers get one verdict, so the judge's noise shows as no difference.
-            "rowKey": pa.repeat("judge", len(rows)),
-        }
-        verdicts = session.call("ai_judge", self._constants(session), pa.table(columns))
-        return [
-            Score(float(outcome["result"]["verdict"]), outcome["result"]["rationale"])
-            if outcome and outcome["errorMessage"] is None
-            else Score(None, outcome["errorMessage"] if outcome else "The request is NULL.")
-            for outcome in values(verdicts)
-        ]
+    def score(self, session: Session, rows: pa.Table) -> Iterator[Score]:
+        cases = map(self._arguments, session.answered(rows))
+        for verdicts in session.call("ai_judge", self._constants(session), cases):
+            yield from map(self._score, values(verdicts))
+
+    def _arguments(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        return pa.record_batch(
+            {
+                "request": texts(rows["request"]),
+                "response": rows["result"],
+                "criteria": pa.repeat(self.criteria, len(rows)),
+                "expected": texts(self.references(rows)),
+                # With one rowKey, equal answers get one verdict, so the judge's noise shows as no difference.
+                "rowKey": pa.repeat("judge", len(rows)),
+            }
+        )
+
+    def _score(self, outcome: dict[str, Any] | None) -> Score:
+        if outcome is None or outcome["result"] is None:
+            return Score(None, outcome["errorMessage"] if outcome else "The request is NULL.")
+        return Score(float(outcome["result"]["verdict"]), outcome["result"]["rationale"])
 
     def _constants(self, session: Session) -> dict[str, str]:
         endpoint = self.endpoint or session.ai.settings.default_endpoint
@@ -113,7 +123,3 @@ class Judge(ReferenceScorer):
                 f"The scorer '{self.name}' has no endpoint. Write judge@name, or set default_endpoint."
             )
         return {"endpoint": endpoint, "modelParameters": text_of(self.modelParameters)}
-
-
-def _texts(column: pa.ChunkedArray) -> pa.Array:
-    return pa.array([None if value is None else text_of(value) for value in values(column)], pa.string())

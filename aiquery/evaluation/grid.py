@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from aiquery.errors import SetupError, excerpt
 from aiquery.evaluation import statistics
+from aiquery.evaluation.store import Store
 
 _SUMMARY = pa.schema(
     [
@@ -22,6 +23,7 @@ _SUMMARY = pa.schema(
 
 @dataclass(frozen=True)
 class Grid:
+    store: Store
     rows: pa.Table
     variants: list[str]
     repeats: int

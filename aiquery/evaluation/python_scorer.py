@@ -27,7 +27,7 @@ class Python(Scorer):
             raise SetupError(f"The scorer '{self.name}' is async. Pass a plain function.")
         self._arguments(rows)
 
-    def score(self, session: Session, rows: pa.Table) -> list[Score]:
+    def score_batch(self, rows: pa.RecordBatch) -> list[Score]:
         arguments = self._arguments(rows)
 
         def call(*row: Any) -> Any:
@@ -35,7 +35,7 @@ class Python(Scorer):
 
         return score_each(call, zip(*arguments.values(), strict=True))
 
-    def _arguments(self, rows: pa.Table) -> dict[str, list[Any]]:
+    def _arguments(self, rows: pa.RecordBatch) -> dict[str, list[Any]]:
         arguments, names = {}, rows.column_names
         for name, parameter in inspect.signature(self.function).parameters.items():
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):

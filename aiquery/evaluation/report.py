@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import orjson
+import pyarrow as pa
 
 from aiquery.evaluation.cases import values
 from aiquery.evaluation.comparison import Comparison, changes
@@ -96,7 +97,8 @@ def _data(grid: Grid, session: Session) -> dict[str, Any]:
     rows, baseline = grid.rows, grid.variants[0]
 
     def texts(column: Any) -> list[str | None]:
-        return [clipped(value, _LONGEST_TEXT) for value in values(column)]
+        batches = grid.store.batches(pa.table({"text": column}))
+        return [clipped(value, _LONGEST_TEXT) for batch in batches for value in values(batch["text"])]
 
     return {
         "variants": grid.variants,

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from aiquery.errors import SetupError, excerpt
 from aiquery.evaluation import report
@@ -20,7 +21,7 @@ from aiquery.evaluation.session import Session
 
 
 class Evaluation:
-    """Answers and their scores, held in memory. Reading them makes no call.
+    """Answers and their scores. Reading them makes no call.
 
     >>> result = ai.evaluate("questions", ["old", "new"])  # doctest: +SKIP
     >>> result.rows.filter("exact = 0").show()  # doctest: +SKIP
@@ -30,7 +31,7 @@ class Evaluation:
         self, session: Session, answers: pa.Table, variants: list[str], repeats: int, has_expected: bool
     ) -> None:
         self._session = session
-        self._grid = Grid(answers, variants, repeats, [])
+        self._grid = Grid(session.store, answers, variants, repeats, [])
         self._has_expected = has_expected
 
     @property
@@ -101,13 +102,15 @@ class Evaluation:
 
     def _remarks(self) -> list[str]:
         """The comparisons, and a first cause for each kind of missing score."""
-        rows = self._grid.rows
-        causes = {"The first failed call": rows["errorMessage"].drop_null()} | {
-            f"The first call that {name} left unscored": rows[note_column(name)].filter(rows[name].is_null())
+        rows, remarks = self._grid.rows, list(map(repr, self._comparisons()))
+        causes = [("The first failed call", rows["errorMessage"].is_valid(), "errorMessage")] + [
+            (f"The first call that {name} left unscored", rows[name].is_null(), note_column(name))
             for name in self.scorers
-        }
-        found = [f"{kind}: {excerpt(texts[0].as_py(), 300)}" for kind, texts in causes.items() if len(texts)]
-        return [*map(repr, self._comparisons()), *found]
+        ]
+        for kind, applies, column in causes:
+            if (first := pc.index(applies, True).as_py()) >= 0:
+                remarks.append(f"{kind}: {excerpt(rows[column][first].as_py(), 300)}")
+        return remarks
 
     def _comparisons(self) -> list[Comparison]:
         baseline, *others = self.variants

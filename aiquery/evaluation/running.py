@@ -45,6 +45,7 @@ def evaluate(
     from aiquery.evaluation.result import Evaluation
     from aiquery.evaluation.scoring import check_scorers, named_scorers
     from aiquery.evaluation.session import Session
+    from aiquery.evaluation.sources import read
     from aiquery.evaluation.variants import named_variants
 
     if not isinstance(repeats, int) or repeats < 1:
@@ -54,7 +55,7 @@ def evaluate(
     with session.running():
         for variant in variants.values():
             variant.check(session)
-        cases = Cases.of(session.read(data), request, expected, key)
+        cases = Cases(session.store, read(session, data), request, expected, key)
         answers = Answers(session, cases, variants, repeats)
         check_scorers(session, named, answers.empty(), cases.expected is not None)
         result = Evaluation(session, answers.fetch(), list(variants), repeats, cases.expected is not None)

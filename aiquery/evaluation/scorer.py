@@ -3,13 +3,13 @@
 import decimal
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from aiquery.errors import SetupError, excerpt
+from aiquery.errors import BudgetError, CancelledError, JournalError, SetupError, excerpt, own_error
 from aiquery.evaluation.cases import column_name
 from aiquery.evaluation.session import Session
 from aiquery.evaluation.spec import Spec
@@ -36,8 +36,12 @@ class Scorer(Spec):
     def check(self, session: Session, rows: pa.Table) -> None:
         """Raise a SetupError for any mistake that shows without answers. `rows` is empty."""
 
-    def score(self, session: Session, rows: pa.Table) -> list[Score]:
-        """A score for each row. All of them have an answer."""
+    def score(self, session: Session, rows: pa.Table) -> Iterator[Score]:
+        """A score for each row that has an answer."""
+        for batch in session.answered(rows):
+            yield from self.score_batch(batch)
+
+    def score_batch(self, rows: pa.RecordBatch) -> list[Score]:
         raise NotImplementedError
 
     def needs_expected(self) -> bool:
@@ -54,8 +58,12 @@ class ReferenceScorer(Scorer):
     def check(self, session: Session, rows: pa.Table) -> None:
         self.references(rows)
 
-    def references(self, rows: pa.Table) -> pa.ChunkedArray:
+    def references(self, rows: pa.RecordBatch) -> pa.Array:
         return rows[column_name(rows.column_names, self.expected, f"the scorer '{self.name}'")]
+
+
+def stops_the_evaluation(error: Exception) -> bool:
+    return isinstance(own_error(error), BudgetError | CancelledError | JournalError)
 
 
 def score_each(function: Callable[..., Any], rows: Iterable[Iterable[Any]]) -> list[Score]:
@@ -67,6 +75,8 @@ def score_each(function: Callable[..., Any], rows: Iterable[Iterable[Any]]) -> l
         except (Unscorable, SetupError) as error:
             scores.append(Score(None, str(error)))
         except Exception as error:
+            if stops_the_evaluation(error):
+                raise
             scores.append(Score(None, f"{type(error).__name__}: {excerpt(error, 500)}"))
     return scores
 

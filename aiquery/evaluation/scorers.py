@@ -22,10 +22,10 @@ _NUMBER = re.compile(r"[-+]?(?=\.?\d)([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d+)?([eE][-+
 
 
 class _Matcher(ReferenceScorer):
-    def score(self, session: Session, rows: pa.Table) -> list[Score]:
+    def score_batch(self, rows: pa.RecordBatch) -> list[Score]:
         return score_each(self._score, zip(self.answers(rows), self._wanted(rows), strict=True))
 
-    def answers(self, rows: pa.Table) -> list[Any]:
+    def answers(self, rows: pa.RecordBatch) -> list[Any]:
         return values(rows["result"])
 
     def matches(self, answer: Any, expected: Any) -> bool | tuple[bool, str]:
@@ -37,7 +37,7 @@ class _Matcher(ReferenceScorer):
     def fixed(self) -> Any:
         """What every row is expected to have, if the scorer itself says so."""
 
-    def _wanted(self, rows: pa.Table) -> list[Any]:
+    def _wanted(self, rows: pa.RecordBatch) -> list[Any]:
         return values(self.references(rows)) if self.fixed() is None else [self.fixed()] * len(rows)
 
     def _score(self, answer: Any, expected: Any) -> bool | tuple[bool, str]:
@@ -175,7 +175,7 @@ class Tools(_Matcher):
     def fixed(self) -> list[str] | str | None:
         return self.names
 
-    def answers(self, rows: pa.Table) -> list[Any]:
+    def answers(self, rows: pa.RecordBatch) -> list[Any]:
         return values(rows["tool_calls"])
 
     def matches(self, answer: list[dict[str, str]] | None, expected: Any) -> bool | tuple[bool, str]:

@@ -1,19 +1,19 @@
 """From what the user passed to checked scorers, and from answers to score columns."""
 
+import itertools
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from aiquery.errors import BudgetError, CancelledError, SetupError, excerpt, own_error
-from aiquery.evaluation.cases import repeated
+from aiquery.errors import SetupError, excerpt, own_error
+from aiquery.evaluation.cases import repeated, values
 from aiquery.evaluation.engine_scorers import Judge, Similarity, Sql
 from aiquery.evaluation.python_scorer import Python
-from aiquery.evaluation.scorer import Score, Scorer
+from aiquery.evaluation.scorer import Score, Scorer, stops_the_evaluation
 from aiquery.evaluation.scorers import Contains, Exact, JsonFields, Normalized, Numeric, Regex, Tools
 from aiquery.evaluation.session import Session
 
@@ -29,6 +29,8 @@ _KINDS: dict[str, type[Scorer]] = {
 _SHORTHAND = re.compile(
     r"(?:(?P<name>[\w-]+)=)?(?P<kind>\w+)(?:@(?P<endpoint>[^:]+))?(?::(?!:)(?P<argument>.*))?", re.DOTALL
 )
+_SCORES = pa.schema({"value": pa.float64(), "note": pa.string()})
+_FAILED = Score(0.0)
 
 
 def note_column(scorer: str) -> str:
@@ -70,32 +72,32 @@ def _refuse_taken(columns: list[str]) -> None:
 
 def with_scores(session: Session, rows: pa.Table, scorers: Mapping[str, Scorer]) -> pa.Table:
     """`rows`, with a score and a note for each scorer."""
-    completed = pc.equal(rows["status"], "completed")
-    answered, positions = rows.filter(completed), np.flatnonzero(completed).tolist()
+    scored = rows
     for name, scorer in scorers.items():
-        scores = _scores(session, answered, scorer) if positions else []
+        points, notes = _scores(session, rows, scorer).columns
         # A failed call must not beat any answer, even where scores are negative.
-        miss = min([0.0, *(score.value for score in scores if score.value is not None)])
-        points: list[float | None] = [miss] * len(rows)
-        notes: list[str | None] = [None] * len(rows)
-        for position, score in zip(positions, scores, strict=True):
-            points[position], notes[position] = score
-        rows = rows.append_column(name, pa.array(points, pa.float64()))
-        rows = rows.append_column(note_column(name), pa.array(notes, pa.string()))
-    return rows
+        if miss := min(0.0, pc.min(points).as_py() or 0.0):
+            points = pc.if_else(pc.equal(rows["status"], "completed"), points, miss)
+        scored = scored.append_column(name, points).append_column(note_column(name), notes)
+    return scored
 
 
-def _scores(session: Session, rows: pa.Table, scorer: Scorer) -> list[Score]:
+def _scores(session: Session, rows: pa.Table, scorer: Scorer) -> pa.Table:
     """A scorer that breaks down leaves the answers, and the other scores, as they are."""
+
+    def beside_the_rows(scores: Iterator[Score]) -> Iterator[pa.RecordBatch]:
+        for batch in session.store.batches(rows.select(["status"])):
+            listed = [next(scores) if status == "completed" else _FAILED for status in values(batch[0])]
+            yield pa.record_batch(list(map(list, zip(*listed, strict=True))), _SCORES)
+
     try:
-        return scorer.score(session, rows)
+        return session.store.table(_SCORES, beside_the_rows(scorer.score(session, rows)))
     except Exception as error:
-        ours = own_error(error)
-        if isinstance(ours, BudgetError | CancelledError) or session.ai.runtime.last_cancellation():
+        if stops_the_evaluation(error) or session.ai.runtime.last_cancellation():
             raise
-        cause = excerpt(ours or error, 500)
+        cause = excerpt(own_error(error) or error, 500)
         logger.warning("The scorer '%s' failed, so its scores are NULL: %s", scorer.name, cause)
-        return [Score(None, cause)] * len(rows)
+        return session.store.table(_SCORES, beside_the_rows(itertools.repeat(Score(None, cause))))
 
 
 def _scorer(given: ScorerLike) -> Scorer:

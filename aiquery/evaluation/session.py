@@ -1,21 +1,27 @@
-"""An evaluation's way into the engine: Arrow goes in, our SQL functions run, and Arrow comes back."""
+"""An evaluation's way to the runtime and the engine: Arrow goes in, and Arrow comes back."""
 
 import contextlib
 import json
+import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from aiquery.errors import SetupError, own_error
-from aiquery.udfs import Usage
+from aiquery.errors import AiQueryError, SetupError, own_error
+from aiquery.evaluation.store import ROWS_A_BATCH, Store
+from aiquery.udfs import Rows, Usage
 
 if TYPE_CHECKING:
     from aiquery.registration import Registration
 
 _POSITION = "__aiquery_position"
+# Calls start this far ahead of the rows that wait, so that a slow one does not leave slots empty.
+_ROWS_AHEAD = 2 * ROWS_A_BATCH
 
 
 class Session:
@@ -24,12 +30,15 @@ class Session:
     def __init__(self, ai: "Registration", run: str | None) -> None:
         self.ai = ai
         self._on_duckdb = ai.engine_kind == "duckdb"
+        self.on_executors = ai.settings.placement == "executors"
+        # Beside the journal, since the folder for temporary files may be in memory.
+        self.store = Store(None if self.on_executors else ai.settings.state_dir)
         self._has_called = False
         statements = ai.runtime.statements
         around = statements.current_run
         self._named = around.name if run is None and around else run
         self.run = self._named
-        if self.run is None and ai.settings.placement == "driver":
+        if self.run is None and not self.on_executors:
             self.run = ai.runtime.loop.call(statements.generate).name
 
     @contextlib.contextmanager
@@ -48,20 +57,6 @@ class Session:
                     raise
                 raise raised from None
 
-    def read(self, data: Any) -> pa.Table:
-        """The data, evaluated once."""
-        if isinstance(data, str):
-            data = self.ai.connection.table(data)
-        for method in ("toArrow", "to_arrow_table"):
-            if hasattr(type(data), method):
-                return getattr(data, method)()
-        if not hasattr(data, "__arrow_c_stream__"):
-            raise SetupError(
-                f"The data must be a table's name, a relation, a DataFrame or an Arrow table, "
-                f"not {type(data).__name__}."
-            )
-        return pa.table(data)
-
     def native(self, table: pa.Table) -> Any:
         connection = self.ai.connection
         if self._on_duckdb:
@@ -75,54 +70,94 @@ class Session:
         """Raise what the call's set-up would, without calling."""
         self.ai.runtime.plan(Usage(function, json.dumps(constants), tuple(columns)))
 
-    def call(self, function: str, constants: Mapping[str, str], columns: pa.Table) -> pa.Array:
-        """A SQL function's result for each row of its arguments, with failures as data."""
+    def call(
+        self, function: str, constants: Mapping[str, str], batches: Iterable[pa.RecordBatch]
+    ) -> Iterator[pa.Array]:
+        """A SQL function's results for each batch of its arguments, in one statement, with failures as data."""
         self._has_called = True
-        given: dict[str, Any] = {**constants, "failOnError": False}
-        if self.run and self.ai.runtime.statements.current_run is None:
-            given["_run"] = self.run
-        if self._on_duckdb:
-            arguments = {name: _literal(value) for name, value in given.items()}
-            arguments |= {name: f'"{name}"' for name in columns.column_names}
-            listed = ", ".join(f'"{name}" => {value}' for name, value in arguments.items())
-            return self.select(columns, f"{self.ai.settings.prefix}{function}({listed})")
-        # A Column, because on Spark Connect a function in SQL text has one fixed type.
-        frame = self.native(_numbered(columns))
-        engine: Any = self.ai.engine
-        column = engine.column(function, given | {name: frame[name] for name in columns.column_names})
-        return _in_order(frame.select(_POSITION, column.alias("result")).toArrow(), len(columns))
+        calling = self._call_on_executors if self.on_executors else self._call_here
+        return calling(function, {**constants, "failOnError": False}, batches)
 
-    def select(self, table: pa.Table, expression: str) -> pa.Array:
-        """A SQL expression's value for each row."""
+    def _call_here(
+        self, function: str, constants: dict[str, Any], batches: Iterable[pa.RecordBatch]
+    ) -> Iterator[pa.Array]:
+        runtime, statement = self.ai.runtime, f"evaluation {secrets.token_hex()}"
+        waiting: deque[list[bytes | None]] = deque()
+        usage, sent, received = None, 0, 0
+        try:
+            for batch in batches:
+                if usage is None:
+                    # The order of the arguments is a part of a call's key.
+                    order = runtime.signatures[function].parameters
+                    columns = tuple(p.name for p in order if p.name in batch.column_names)
+                    usage = Usage(function, json.dumps(constants | {"_run": self.run}), columns)
+                    runtime.bind(usage)
+                rows = Rows(range(sent, sent := sent + len(batch)))
+                waiting.append(runtime.submit(usage, statement, batch.select(usage.columns), rows))
+                while sent - received - len(waiting[0]) >= _ROWS_AHEAD:
+                    received += len(waiting[0])
+                    yield runtime.collect(usage, statement, waiting.popleft())
+            while usage and waiting:
+                yield runtime.collect(usage, statement, waiting.popleft())
+        except BaseException:
+            stopped = AiQueryError("The evaluation has stopped.")
+            runtime.loop.post(lambda: runtime.statements.stop(lambda _: stopped, statement))
+            raise
+
+    def _call_on_executors(
+        self, function: str, constants: dict[str, Any], batches: Iterable[pa.RecordBatch]
+    ) -> Iterator[pa.Array]:
+        listed = list(batches)
+        table = pa.Table.from_batches(listed)
+        # A Column, because on Spark Connect a function in SQL text has one fixed type.
+        frame = self.native(_numbered(table))
+        engine: Any = self.ai.engine
+        column = engine.column(function, constants | {name: frame[name] for name in table.column_names})
+        results = frame.select(_POSITION, column.alias("result")).toArrow().sort_by(_POSITION)["result"]
+        for batch in listed:
+            yield results[: len(batch)].combine_chunks()
+            results = results[len(batch) :]
+
+    def answered(self, rows: pa.Table) -> Iterator[pa.RecordBatch]:
+        """The rows that have an answer."""
+        for batch in self.store.batches(rows):
+            completed = pc.equal(batch["status"], "completed")
+            if completed.true_count:
+                yield batch.filter(completed) if completed.false_count else batch
+
+    def select(self, rows: pa.Table, expression: str) -> pa.ChunkedArray:
+        """A SQL expression's value for each row that has an answer. A window function sees all of those."""
         connection, view = self.ai.connection, f"aiquery_evaluation_{secrets.token_hex(6)}"
         if self._on_duckdb:
-            connection.register(view, _numbered(table))
+            connection.register(view, _numbered(rows))
         else:
-            self.native(_numbered(table)).createOrReplaceTempView(view)
+            self.native(_numbered(_mentioned(rows, expression))).createOrReplaceTempView(view)
+        query = f"SELECT {_POSITION}, ({expression}\n) AS __result FROM {view} WHERE status = 'completed'"
         try:
-            result = self.read(self.ai.sql(f"SELECT {_POSITION}, ({expression}\n) AS __result FROM {view}"))
+            selected = self.ai.sql(query)
+            result = selected.to_arrow_table() if self._on_duckdb else selected.toArrow()
         except BaseException:
             with contextlib.suppress(Exception):  # a failed transaction refuses this too
                 self._drop(view)
             raise
         self._drop(view)
-        return _in_order(result, len(table))
+        result = result.sort_by(_POSITION)
+        if not np.array_equal(result[_POSITION], np.flatnonzero(pc.equal(rows["status"], "completed"))):
+            raise SetupError("A SQL scorer must give one value for each row.")
+        return result.column(1)
 
     def _drop(self, view: str) -> None:
         connection = self.ai.connection
         connection.unregister(view) if self._on_duckdb else connection.catalog.dropTempView(view)
 
 
-def _literal(value: str | bool) -> str:
-    return str(value) if isinstance(value, bool) else "'" + value.replace("'", "''") + "'"
+def _mentioned(rows: pa.Table, expression: str) -> pa.Table:
+    """The columns that the expression may use, since Spark copies all that it is given into memory."""
+    text = expression.lower().replace("``", "`")
+    if re.search(r"[(,.]\s*\*", re.sub(r"count\(\*", "", text)):
+        return rows
+    return rows.select([name for name in rows.column_names if name == "status" or name.lower() in text])
 
 
 def _numbered(table: pa.Table) -> pa.Table:
     return table.append_column(_POSITION, pa.array(np.arange(len(table))))
-
-
-def _in_order(result: pa.Table, count: int) -> pa.Array:
-    result = result.sort_by(_POSITION)
-    if not np.array_equal(result[_POSITION], np.arange(count)):
-        raise SetupError("A SQL scorer must give one value for each row.")
-    return result.column(1).combine_chunks()

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from aiquery.errors import SetupError, excerpt
-from aiquery.evaluation.cases import Cases, repeated, text_of, values
+from aiquery.evaluation.cases import column_name, repeated, text_of, values
 from aiquery.evaluation.session import Session
 from aiquery.evaluation.spec import Spec
 from aiquery.functions.tools import Toolbox
@@ -58,14 +58,15 @@ class Variant(Spec):
     def constants(self) -> dict[str, str]:
         return self._options(_CONSTANTS)
 
-    def arguments(self, cases: Cases, row_keys: list[str]) -> pa.Table:
-        """The rest of `ai_invoke`'s. `row_keys` has one entry for each case of each repeat."""
-        requests = cases.table[cases.request] if self.prompt is None else _fill(self.prompt, cases)
+    def arguments(self, data: pa.RecordBatch, request: str, row_keys: pa.ChunkedArray) -> pa.RecordBatch:
+        """The rest of `ai_invoke`'s."""
         options = self._options(_COLUMNS | {"endpoint"})
-        columns = {name: pa.repeat(value, len(row_keys)) for name, value in options.items()}
-        columns["request"] = pa.chunked_array(requests.chunks * (len(row_keys) // len(cases)))
-        columns["rowKey"] = pa.array(row_keys)
-        return pa.table(columns)
+        columns = {name: pa.repeat(value, len(data)) for name, value in options.items()}
+        requests = data[request] if self.prompt is None else _fill(self.prompt, data)
+        # Variants take turns only if their arguments have the same types.
+        columns["request"] = requests.cast(pa.string()) if requests.type == pa.large_string() else requests
+        columns["rowKey"] = row_keys.combine_chunks()
+        return pa.record_batch(columns)
 
     def _options(self, names: set[str]) -> dict[str, str]:
         given = self.model_dump(include=names, exclude_none=True)
@@ -101,7 +102,7 @@ def _variant(given: VariantLike) -> Variant:
     return Variant(**given) if isinstance(given, Mapping) else Variant(endpoint=given)
 
 
-def _fill(prompt: str, cases: Cases) -> pa.ChunkedArray:
+def _fill(prompt: str, data: pa.RecordBatch) -> pa.Array:
     """As with `||` in SQL, a NULL makes the whole prompt NULL."""
     braces = "write a column as {name}, and a brace as {{ or }}"
     try:
@@ -111,7 +112,9 @@ def _fill(prompt: str, cases: Cases) -> pa.ChunkedArray:
     fields = [f"{name}:{spec}" if spec else name for _, name, spec, _ in parts if name is not None]
     if not fields:
         raise SetupError(f"The prompt '{excerpt(prompt, 80)}' would be the same for every row: {braces}.")
-    columns = [values(cases.column(field, f"the prompt ({braces})")) for field in fields]
+    columns = [
+        values(data[column_name(data.column_names, field, f"the prompt ({braces})")]) for field in fields
+    ]
     template = "".join(
         text.replace("{", "{{").replace("}", "}}") + ("" if name is None else "{}")
         for text, name, _, _ in parts
@@ -119,4 +122,4 @@ def _fill(prompt: str, cases: Cases) -> pa.ChunkedArray:
     filled = [
         None if None in row else template.format(*map(text_of, row)) for row in zip(*columns, strict=True)
     ]
-    return pa.chunked_array([filled], pa.string())
+    return pa.array(filled, pa.string())
