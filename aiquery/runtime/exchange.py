@@ -151,7 +151,7 @@ class LiveExchange:
         self, path: str, data: bytes | None, extra: Mapping[str, str] | None
     ) -> aiohttp.ClientResponse:
         job, lane = self._job, self._lane
-        headers = {"Content-Type": "application/json", **(extra or {}), **self.credentials}
+        headers = {**(extra or {}), **self.credentials}
         if job.trace:
             self._request_span = job.trace.begin_request("GET" if data is None else "POST", lane.target)
             self.span_id = self._request_span.span_id

@@ -3,6 +3,7 @@
 import base64
 import decimal
 import hashlib
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 """A row's arguments by name, without those that are NULL."""
+
+_JSON_NULL = re.compile(rb"null(?<=[:,\[]null)")
 
 
 class Paused(RowError):
@@ -98,19 +101,21 @@ def calls_of(plan: Plan, rows: pa.RecordBatch, resolve: Callable[[str], Target])
         raise SetupError(
             f"An argument of {plan.function} is not valid UTF-8. Read the file in its own encoding."
         ) from None
-    names = rows.schema.names
+    names, required = rows.schema.names, frozenset(plan.required)
     start = hashlib.blake2b(to_json([plan.function, sorted(plan.options.items())]), digest_size=16)
     calls: list[Call | None] = []
     for values in zip(*columns, strict=True):
-        row = {name: value for name, value in zip(names, values, strict=True) if value is not None}
-        if not all(name in row for name in plan.required):
+        row = dict(zip(names, values, strict=True))
+        if None in values:
+            row = {name: value for name, value in row.items() if value is not None}
+        if not row.keys() >= required:
             calls.append(None)
             continue
         target = plan.target or resolve(str(row.pop("endpoint")))
         text = to_json((target.identity, row))
         digest = start.copy()
         digest.update(text)
-        if b":null" in text or b",null" in text or b"[null" in text:  # JSON writes NaN and infinity so too
+        if _JSON_NULL.search(text):  # JSON writes NaN and infinity so too
             digest.update(repr(row).encode())
         calls.append(Call(digest.digest(), target, row, len(text)))
     return calls

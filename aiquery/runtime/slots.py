@@ -9,10 +9,17 @@ from aiquery.runtime.plan import Call
 from aiquery.udfs import Rows, Task
 
 _ITEMS_A_QUERY = 2000
+_CACHE_KILOBYTES = 8192
 
 
 def derived_key(digest: bytes, suffix: object) -> bytes:
     return hashlib.blake2b(digest + str(suffix).encode(), digest_size=16).digest()
+
+
+def _scoped(digests: Sequence[bytes], scope: str) -> list[bytes]:
+    """The digest comes first, so that all that is known of a request lies on one page."""
+    suffix = scope.encode()
+    return [digest + suffix for digest in digests]
 
 
 class Slots:
@@ -25,18 +32,19 @@ class Slots:
         # An empty name gives a temporary file, which SQLite removes even after a crash.
         self._db = sqlite3.connect("", check_same_thread=False)
         self._db.executescript(
-            "PRAGMA journal_mode = OFF; CREATE TABLE numbers "
-            "(statement TEXT, scope TEXT, item BLOB, n INTEGER, PRIMARY KEY (statement, scope, item)) WITHOUT ROWID"
+            f"PRAGMA journal_mode = OFF; PRAGMA cache_size = -{_CACHE_KILOBYTES}; CREATE TABLE numbers "
+            "(statement TEXT, item BLOB, n INTEGER, PRIMARY KEY (statement, item)) WITHOUT ROWID"
         )
 
     def count(self, statement: str, scope: str, items: Sequence[bytes]) -> list[int]:
         """For each item, how many equal ones this scope has seen before it."""
-        seen = self._get(statement, scope, items)
+        counters = _scoped(items, f"count {scope}")
+        seen = self._get(statement, counters)
         numbers = []
-        for item in items:
-            numbers.append(seen.get(item, 0))
-            seen[item] = numbers[-1] + 1
-        self._put(statement, scope, seen)
+        for counter in counters:
+            numbers.append(seen.get(counter, 0))
+            seen[counter] = numbers[-1] + 1
+        self._put(statement, seen)
         return numbers
 
     def keys_of(
@@ -53,23 +61,8 @@ class Slots:
         else:
             series = origin.series
             occurrences = [number for number, call in zip(origin.numbers, calls, strict=True) if call]
-        if resumable:
-            return self.keys(statement, series, digests, occurrences)
-        return list(map(derived_key, digests, occurrences))
-
-    def keys(
-        self, statement: str, series: str, digests: Sequence[bytes], occurrences: Sequence[object]
-    ) -> list[bytes]:
-        """An occurrence that comes again gets the slot that it had. Each series fills the same slots."""
-        rows = [
-            digest + str(occurrence).encode() for digest, occurrence in zip(digests, occurrences, strict=True)
-        ]
-        slots = self._get(statement, "rows", rows)
-        new = {row: digest for row, digest in zip(rows, digests, strict=True) if row not in slots}
-        taken = dict(zip(new, self.count(statement, f"slots {series}", list(new.values())), strict=True))
-        self._put(statement, "rows", taken)
-        slots |= taken
-        return [derived_key(digest, slots[row]) for row, digest in zip(rows, digests, strict=True)]
+        suffixes = self._slot_numbers(statement, series, digests, occurrences) if resumable else occurrences
+        return list(map(derived_key, digests, suffixes))
 
     def forget(self, statement: str) -> None:
         with self._db:
@@ -78,19 +71,35 @@ class Slots:
     def close(self) -> None:
         self._db.close()
 
-    def _get(self, statement: str, scope: str, items: Sequence[bytes]) -> dict[bytes, int]:
+    def _slot_numbers(
+        self, statement: str, series: str, digests: Sequence[bytes], occurrences: Sequence[object]
+    ) -> list[int]:
+        """An occurrence that comes again gets the slot that it had. Each series fills the same slots."""
+        rows = [digest + f"row {n}".encode() for digest, n in zip(digests, occurrences, strict=True)]
+        counters = _scoped(digests, f"slots {series}")
+        numbers, changed = self._get(statement, rows + counters), {}
+        for row, counter in zip(rows, counters, strict=True):
+            if row not in numbers:
+                changed[row] = numbers[row] = numbers.get(counter, 0)
+                changed[counter] = numbers[counter] = numbers[row] + 1
+        self._put(statement, changed)
+        return [numbers[row] for row in rows]
+
+    def _get(self, statement: str, items: Sequence[bytes]) -> dict[bytes, int]:
         found: dict[bytes, int] = {}
-        for start in range(0, len(items), _ITEMS_A_QUERY):
-            chunk = items[start : start + _ITEMS_A_QUERY]
-            marks = ",".join("?" * len(chunk))
-            query = f"SELECT item, n FROM numbers WHERE statement = ? AND scope = ? AND item IN ({marks})"
-            found.update(self._db.execute(query, (statement, scope, *chunk)))
+        ordered = sorted(items)
+        for start in range(0, len(ordered), _ITEMS_A_QUERY):
+            chunk = ordered[start : start + _ITEMS_A_QUERY]
+            query = (
+                f"SELECT item, n FROM numbers WHERE statement = ? AND item IN ({','.join('?' * len(chunk))})"
+            )
+            found.update(self._db.execute(query, (statement, *chunk)))
         return found
 
-    def _put(self, statement: str, scope: str, numbers: dict[bytes, int]) -> None:
-        rows = ((statement, scope, item, number) for item, number in sorted(numbers.items()))
+    def _put(self, statement: str, numbers: dict[bytes, int]) -> None:
+        rows = [(statement, item, numbers[item]) for item in sorted(numbers)]
         try:
             with self._db:
-                self._db.executemany("REPLACE INTO numbers VALUES (?, ?, ?, ?)", rows)
+                self._db.executemany("REPLACE INTO numbers VALUES (?, ?, ?)", rows)
         except sqlite3.OperationalError as error:
             raise JournalError(f"Cannot write a temporary file: {error}. Free space in TMPDIR.") from None

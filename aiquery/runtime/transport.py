@@ -49,7 +49,7 @@ class Transport:
             response = await self._session.request(
                 "GET" if data is None else "POST",
                 url,
-                data=data,
+                data=data and aiohttp.BytesPayload(data, content_type="application/json"),
                 headers=headers,
                 timeout=_timeouts(timeout),
                 allow_redirects=False,
