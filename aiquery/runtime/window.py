@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _HEARTBEAT_SECONDS = 0.1
 # Results leave in order, so rows behind a slow one pile up. Only their keys are in memory. How many
 # may do so grows with the rows delivered, so that a LIMIT does not pay for a long read-ahead.
+_WINDOWS_AHEAD_AT_FIRST = 8
 _AHEAD_PER_ROW_DELIVERED = 16
 _MOST_AHEAD = 50_000
 _MOST_IN_ONE_DELIVERY = 2048
@@ -88,7 +89,8 @@ class Window:
     def _room(self) -> int:
         if self._runtime.is_full(self._claim):
             return 0
-        ahead = 2 * self._size + min(_AHEAD_PER_ROW_DELIVERED * (self._delivered + self._ready), _MOST_AHEAD)
+        earned = min(_AHEAD_PER_ROW_DELIVERED * (self._delivered + self._ready), _MOST_AHEAD)
+        ahead = _WINDOWS_AHEAD_AT_FIRST * self._size + earned
         # Rows that are stored or shared cost no call, so they may come faster than the window's size.
         unpaid = 0 if self._claim.unfinished else min(self._delivered // 4, _MOST_IN_ONE_DELIVERY)
         return max(0, min(max(2 * self._size - self._claim.unfinished, unpaid), ahead - len(self._keys)))
