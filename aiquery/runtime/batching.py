@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+from collections import deque
 from typing import TYPE_CHECKING, NamedTuple
 
 from aiquery.errors import AiQueryError, RowError
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 # Well under the 4 MB that Model Serving takes.
 _BATCH_BYTES = 2**20
+# Some servers answer 500 to a text that is too long. One such row fails at most this many parts in a row.
+_SERVER_ERRORS_FROM_ONE_ROW = 2
 
 
 class Abandoned(Exception):
@@ -73,20 +76,27 @@ class Batcher:
         finally:
             lane.gate.release()
 
-    async def _send(self, members: list[_Member], lane: Lane) -> None:
-        _fail([member for member in members if not member.job.wanted], Abandoned())
-        members = [member for member in members if not member.reply.done()]
-        if not members:
-            return
-        try:
-            _share(await self._request(members, lane), members)
-        except Exception as error:
-            one_bad_row = isinstance(error, RowError) and not isinstance(error, NotTaken | OutcomeUnknown)
-            if not one_bad_row or len(members) == 1:
-                _fail(members, error)
-                return
-            await self._send(members[: len(members) // 2], lane)
-            await self._send(members[len(members) // 2 :], lane)
+    async def _send(self, batch: list[_Member], lane: Lane) -> None:
+        """A batch that one row may have failed goes again in halves, until that row is alone."""
+        parts, server_errors = deque([batch]), 0
+        while parts:
+            part = parts.popleft()
+            _fail([member for member in part if not member.job.wanted], Abandoned())
+            if not (members := [member for member in part if not member.reply.done()]):
+                continue
+            try:
+                _share(await self._request(members, lane), members)
+                server_errors = 0
+            except Exception as error:
+                if isinstance(error, NotTaken | OutcomeUnknown):
+                    server_errors += 1
+                    blames_a_row = error.status == 500 and server_errors <= _SERVER_ERRORS_FROM_ONE_ROW
+                else:
+                    blames_a_row = isinstance(error, RowError)
+                if blames_a_row and (half := len(members) // 2):
+                    parts += members[:half], members[half:]
+                else:
+                    _fail(members, error)
 
     async def _request(self, members: list[_Member], lane: Lane) -> Reply:
         """The first row's trace gets the request's span."""
