@@ -158,10 +158,9 @@ class Job:
         return f"{step}/id/{self.failures}"
 
     def session(self, session_id: str | None) -> AbstractAsyncContextManager[None]:
-        """Rows that share a session run one at a time, in the order in which they came."""
         if session_id is None:
             return nullcontext()
-        return self.services.lane(self.call.target).sessions.setdefault(session_id, asyncio.Lock())
+        return self.services.lane(self.call.target).sessions.turn(session_id, self.claims[-1].statement.id)
 
     def span(self, name: str, span_type: str, inputs: Any) -> Step:
         """Trace a turn or a tool call. Requests and spans inside it become its children."""

@@ -3,13 +3,13 @@
 import asyncio
 import math
 import time
-import weakref
 from collections import deque
 from dataclasses import dataclass
 
 from aiquery.endpoints.target import Target
 from aiquery.errors import BudgetError, SetupError
 from aiquery.runtime.pacing import Pacer
+from aiquery.runtime.sessions import Sessions
 from aiquery.settings import Settings
 
 
@@ -70,7 +70,7 @@ class Lane:
         self.last_success = -math.inf
         self.open_requests: dict[object, float] = {}
         """When each was sent, oldest first."""
-        self.sessions: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self.sessions = Sessions(self.timeout)
         self._left_taken: dict[object, asyncio.TimerHandle] = {}
 
     def leave_slot_taken(self, run_id: str | None) -> None:
