@@ -111,7 +111,7 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     options = parser.parse_args()
     print(
-        "| input | mode | s | direct s | ratio | requests/s | model calls | server CPU ms a request | server peak MB |\n"
+        "| input | mode | s | direct s | ratio | requests/s | model calls | its CPU ms each | its peak MB |\n"
         + "|---" * 9
         + "|"
     )

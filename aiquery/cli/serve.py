@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 
 from aiquery.cli.session import ConfigOption, TraceOption
-from aiquery.errors import require_extra
 
 
 def serve(
@@ -23,7 +22,6 @@ def serve(
     trace: TraceOption = None,
 ) -> None:
     """Serve the Supervisor API: the agent loop over your models and tools."""
-    require_extra("supervisor", "starlette", "uvicorn", "sse_starlette")
     from aiquery.settings import load_settings
     from aiquery.supervisor.server.lifecycle import serving
 

@@ -7,6 +7,7 @@ import stat
 import time
 from pathlib import Path
 
+import httpx
 import openai
 import pytest
 
@@ -81,13 +82,67 @@ def test_a_stop_keeps_the_turn_in_flight(serve, server, shop):
     assert (shop.refunded, server.count) == ([7], 2)
 
 
-def test_a_run_whose_tool_is_no_longer_offered_fails(serve, server, shop):
-    server.delay = 0.5
-    response = start(serve(mcp_servers={"shop": {"url": shop.url}}), script([("nope", {})]), SHOP)
-    server.wait_for(1)
-    assert (
-        "does not offer the tool uc_connection:shop" in serve().responses.retrieve(response.id).error.message
-    )
+def test_a_restart_shows_each_item_once(serve, server, shop):
+    settings = {"mcp_servers": {"shop": {"url": shop.url}}, "approve": ["refund"]}
+    server.delay = lambda call: 0.3 * (call.text == "refunded 7")
+    response = start(serve(**settings), script([("refund", {"order": 7})], [("refund", {"order": 8})]), SHOP)
+    server.wait_for(2)
+    kinds = [item.type for item in finished(serve(**settings), response).output]
+    assert (kinds, shop.refunded) == (["function_call", "function_call_output"] * 2 + ["message"], [7, 8])
+
+
+@pytest.mark.parametrize(
+    "pointer", ["does not offer the tool uc_connection:shop", "Cannot open the MCP server"]
+)
+def test_a_run_that_cannot_go_on_still_shows_the_tools_that_ran(serve, server, shop, pointer):
+    with CountingServer() as gone:
+        pass
+    server.delay = lambda call: 0.5 * (call.text == "refunded 7")
+    client = serve(mcp_servers={"shop": {"url": shop.url}}, approve=["refund"])
+    response = start(client, script([("refund", {"order": 7})], [("refund", {"order": 8})]), SHOP)
+    server.wait_for(2)
+    ended = finished(serve(mcp_servers={"shop": {"url": gone.url}} if "MCP" in pointer else {}), response)
+    assert pointer in ended.error.message
+    assert (ended.output[1].output, shop.refunded) == ("refunded 7", [7])
+
+
+def test_an_end_is_stored_as_soon_as_a_client_can_see_it(serve, server):
+    released, client = hold(server), serve(background_timeout=0.3)
+    try:
+        assert finished(client, start(client, "hi")).error.code == "timeout"
+        assert in_the_store("SELECT response ->> 'status', request FROM responses") == [("failed", None)]
+    finally:
+        released.set()
+
+
+def test_a_stopping_server_answers_polls_and_cancels(serve, server, shop, tmp_path):
+    config = f"""
+        approve = ["refund", "slow_refund"]
+        endpoints.model = {{ url = "{server.url}", protocol = "chat", model = "small" }}
+        mcp_servers.shop.url = "{shop.url}"
+    """
+
+    def is_refused():
+        return httpx.post(f"{program.url}/responses", json=hello, trust_env=False).status_code == 429
+
+    hello, question = {"model": "model", "input": "hi"}, script([("refund", {"order": 2})])
+    released = hold(server, lambda call: call.text == question)
+    with ServeProgram(tmp_path, config) as program:
+        client = openai.OpenAI(base_url=program.url, api_key="unused")
+        slow = start(client, script([("slow_refund", {"order": 1})]), SHOP)
+        until(lambda: shop.refunded)
+        parked = start(client, question, SHOP)
+        server.wait_for(2)
+        program.process.terminate()
+        until(is_refused)
+        released.set()
+        until(lambda: client.responses.retrieve(parked.id).output)
+        assert client.responses.cancel(parked.id).status == "cancelled"
+        shop.may_finish.set()
+        assert program.process.wait(30) == 0
+    client = serve(endpoints={})
+    assert finished(client, slow).output_text == "refunded 1"
+    assert (client.responses.retrieve(parked.id).status, shop.refunded) == ("cancelled", [1])
 
 
 def test_a_kill_runs_no_tool_twice(serve, server, shop, tmp_path):

@@ -1,6 +1,7 @@
 """What the server refuses, and how its runs end."""
 
 import asyncio
+import gc
 import json
 
 import httpx
@@ -10,6 +11,7 @@ import pytest
 import aiquery
 from aiquery.settings import Server
 from aiquery.supervisor.server.guard import Guard
+from aiquery.supervisor.server.run import ServedRun
 from tests.servers.counting import status
 from tests.supervisor.scripted import hosted, script, scripted
 from tests.supervisor.waiting import finished, hold, until
@@ -77,6 +79,44 @@ def test_only_json_of_a_bounded_size_under_a_local_name_gets_in(serve, server):
     assert server.count == 0
     for host in ("localhost", "LOCALHOST:80", "[::1]:80"):
         assert post(client, content=body, headers=as_json | {"Host": host}).status_code == 200
+
+
+def test_a_wrong_address_is_told_the_right_one(serve):
+    client = serve()
+    with pytest.raises(openai.NotFoundError, match="use POST /mlflow/v1/responses"):
+        client.chat.completions.create(model="model", messages=HELLO["input"])
+    reply = httpx.get(f"{client.base_url}responses/%ff%00", trust_env=False)
+    assert "There is no response" in reply.json()["error"]["message"]
+
+
+def test_a_malformed_request_puts_no_key_in_the_log(serve, monkeypatch, caplog):
+    monkeypatch.setenv("AIQUERY_API_KEY", "planted-key")
+    client = serve()
+    assert post(client, json=HELLO, headers={"Authorization": b"Bearer \xff"}).status_code == 401
+    too_long = {"Authorization": "Bearer " + "planted-key" * 1000}
+    assert post(client, json=HELLO, headers=too_long).status_code == 400
+    assert "planted-key" not in caplog.text
+
+
+def test_a_silent_stream_is_kept_alive(serve, server, monkeypatch):
+    monkeypatch.setattr("aiquery.supervisor.server.events._PING_SECONDS", 0.01)
+    server.delay = 0.2
+    client = serve()
+    assert "\n\n: ping\n\n" in post(client, json=HELLO | {"stream": True}).text
+    assert list(client.responses.create(**HELLO, stream=True))[-1].response.output_text == "echo: hi"
+
+
+@pytest.mark.parametrize("mode", [{}, {"stream": True}, {"background": True}])
+def test_a_run_is_freed_when_it_ends(serve, mode):
+    """Its request may be megabytes, so it cannot wait for the cycle collector."""
+    client = serve()
+    gc.collect()
+    gc.disable()
+    try:
+        assert post(client, json=HELLO | mode).status_code == 200
+        until(lambda: not any(type(thing) is ServedRun for thing in gc.get_objects()), 10)
+    finally:
+        gc.enable()
 
 
 def test_a_key_guards_every_route(serve, server, monkeypatch):

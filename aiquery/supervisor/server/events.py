@@ -1,35 +1,44 @@
 """A run as the Responses API's stream of events."""
 
+import asyncio
 import itertools
 from collections.abc import AsyncIterator, Iterator
 
+import orjson
+
 from aiquery.protocols.base import Json
-from aiquery.protocols.reading import json_text
 from aiquery.supervisor.server.run import ServedRun
 
+# Proxies cut a stream that stays silent for long.
+_PING_SECONDS = 15
+_PING = b": ping\n\n"
 
-async def events(run: ServedRun) -> AsyncIterator[dict[str, str]]:
+
+async def events(run: ServedRun) -> AsyncIterator[bytes]:
+    """Server-sent events. All that are ready come as one piece, since each piece costs a system call."""
     numbers = itertools.count()
 
-    def event(kind: str, fields: Json) -> dict[str, str]:
+    def event(kind: str, fields: Json) -> bytes:
         frame = {"type": f"response.{kind}", "sequence_number": next(numbers), **fields}
-        return {"event": frame["type"], "data": json_text(frame)}
+        return b"event: response.%b\ndata: %b\n\n" % (kind.encode(), orjson.dumps(frame))
 
     unstarted: Json = run.response | {"status": "in_progress", "output": [], "error": None, "usage": None}
-    for kind in ("created", "in_progress"):
-        yield event(kind, {"response": unstarted})
-    sent, output = 0, run.response["output"]
-    while sent < len(output) or not run.task.done():
-        if sent == len(output):
-            run.changed.clear()
-            await run.changed.wait()
-            continue
-        for kind, fields in _item_events(output[sent]):
-            yield event(kind, {"output_index": sent, **fields})
-        sent += 1
-    yield event(
-        "completed" if run.response["status"] == "completed" else "failed", {"response": run.response}
-    )
+    ready = [event(kind, {"response": unstarted}) for kind in ("created", "in_progress")]
+    sent = 0
+    while True:
+        run.changed.clear()
+        for item in run.response["output"][sent:]:
+            ready += (event(kind, {"output_index": sent, **fields}) for kind, fields in _item_events(item))
+            sent += 1
+        if run.task.done():
+            break
+        yield b"".join(ready) or _PING
+        ready.clear()
+        ping = asyncio.get_running_loop().call_later(_PING_SECONDS, run.changed.set)
+        await run.changed.wait()
+        ping.cancel()
+    ending = "completed" if run.response["status"] == "completed" else "failed"
+    yield b"".join([*ready, event(ending, {"response": run.response})])
 
 
 def _item_events(item: Json) -> Iterator[tuple[str, Json]]:

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import logging
 import socket
 from collections.abc import Iterator
 
-import uvicorn
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from aiquery.errors import SetupError
 from aiquery.functions import SIGNATURES, make_plan
@@ -20,6 +22,8 @@ from aiquery.supervisor.server.runs import Runs
 _BACKLOG = 2048
 # Longer than clients keep an idle connection, so that none posts to one which we have just dropped.
 _KEEP_ALIVE_SECONDS = 75
+# Once the runs have ended, clients have this long to take their responses.
+_LAST_WRITE_SECONDS = 10
 
 
 @contextlib.contextmanager
@@ -41,26 +45,34 @@ def serving(settings: Settings, host: str, port: int) -> Iterator[str]:
             runtime.resolve(f"supervisor/{model}")  # a wrong name shows now
         loop.wait(runs.resume())
 
-        app = application(runs, guard, settings.max_request_bytes)
-        server = uvicorn.Server(
-            uvicorn.Config(
-                app,
-                log_config=None,
-                access_log=False,
-                lifespan="off",
-                ws="none",
-                backlog=_BACKLOG,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            )
-        )
-        served = loop.start(server.serve([listener]))
+        runner = loop.wait(_serve(application(runs, guard, settings.max_request_bytes), listener))
         try:
             yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}{BASE_PATH}"
         finally:
-            loop.call(runs.wind_down)
-            server.should_exit = True
-            served.result()
-            loop.wait(runs.drain())
+            loop.wait(runs.wind_down())
+            loop.wait(runner.cleanup())
+
+
+async def _serve(app: web.Application, listener: socket.socket) -> web.AppRunner:
+    logger = logging.getLogger("aiquery.http")
+    logger.addFilter(_is_our_fault)
+    runner = web.AppRunner(
+        app,
+        logger=logger,
+        access_log=None,
+        auto_decompress=False,
+        handler_cancellation=True,
+        keepalive_timeout=_KEEP_ALIVE_SECONDS,
+        shutdown_timeout=_LAST_WRITE_SECONDS,
+    )
+    await runner.setup()
+    await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+    return runner
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """The report of a malformed request quotes it, and so may hold the API key."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 def _listen(host: str, port: int) -> socket.socket:

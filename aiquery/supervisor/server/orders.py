@@ -8,7 +8,7 @@ import pydantic
 
 from aiquery.errors import RowError, SetupError, excerpt
 from aiquery.functions.requests import user_message
-from aiquery.protocols.base import Json
+from aiquery.protocols.base import Json, ToolCall
 from aiquery.protocols.supervisor import Hosted, check_body, read_tools
 from aiquery.settings import Model, Settings, describe
 from aiquery.supervisor.history import read_history
@@ -36,6 +36,8 @@ class Order:
     body: Body
     functions: list[Json]
     hosted: list[Hosted]
+    decided: list[ToolCall]
+    """The calls that the input approves or rejects."""
     traceparent: str
 
     @property
@@ -75,7 +77,7 @@ class Menu:
             given["input"] = [user_message(given["input"])]
         try:
             body = Body.model_validate(given)
-            read_history(body.input)
+            decided = [call for call, _ in read_history(body.input).decided]
         except pydantic.ValidationError as error:
             raise SetupError(f"Bad request: {excerpt(describe(error), 1000)}.") from None
         except RowError as error:
@@ -91,6 +93,5 @@ class Menu:
                     f"This server does not offer the tool {excerpt(tool)}. Add it to `tools` under [server]. "
                     f"It has: {', '.join(self.tools) or 'none'}."
                 )
-        return Order(
-            body, [{k: v for k, v in f.items() if v is not None} for f in functions], hosted, traceparent
-        )
+        functions = [{k: v for k, v in function.items() if v is not None} for function in functions]
+        return Order(body, functions, hosted, decided, traceparent)

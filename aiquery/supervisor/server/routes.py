@@ -1,123 +1,130 @@
 """The Supervisor API's routes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import orjson
-from sse_starlette import EventSourceResponse
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
-from starlette.routing import Route
+from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from aiquery.errors import AiQueryError, SetupError, excerpt
 from aiquery.protocols.base import Json
 from aiquery.supervisor.server.events import events
-from aiquery.supervisor.server.guard import Guard
-from aiquery.supervisor.server.run import ServedRun
-from aiquery.supervisor.server.runs import CANCELLED, Busy, Runs
+from aiquery.supervisor.server.guard import Guard, Refusal
+from aiquery.supervisor.server.run import CANCELLED, ServedRun
+from aiquery.supervisor.server.runs import Runs
 
 BASE_PATH = "/mlflow/v1"
 
-Handler = Callable[[Request], Awaitable[Response]]
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-store",
+    "X-Accel-Buffering": "no",
+}
 
 
-def application(runs: Runs, guard: Guard, max_body_bytes: int) -> Starlette:
-    async def create(request: Request) -> Response:
+def application(runs: Runs, guard: Guard, max_body_bytes: int) -> web.Application:
+    """Serve it with `handler_cancellation`, which is how a handler learns that its client has left."""
+
+    async def create(request: web.Request) -> web.StreamResponse:
         run = await runs.start(await _body(request, max_body_bytes), request.headers.get("traceparent", ""))
         if run.order.body.background:
             return _json(run.response)
-        if run.order.body.stream:
-            return EventSourceResponse(events(run), client_close_handler_callable=lambda message: _stop(run))
-        await _while_connected(run, request)
-        # Under 200 a failure would read as an empty answer. Under 5xx, clients would run the tools again.
-        error = run.response["error"]
-        return _json(run.response, 424 if error and error["code"] != "oauth" else 200)
+        try:
+            return await (_streamed(run, request) if run.order.body.stream else _whole(run))
+        finally:
+            run.stop(CANCELLED)  # nobody could fetch the answer of a client that has left
 
-    async def retrieve(request: Request) -> Response:
-        if request.query_params.get("stream") == "true":
-            raise HTTPException(400, "A background response cannot be streamed. Poll it.")
-        return _found(runs.get(request.path_params["id"]), request)
+    async def retrieve(request: web.Request) -> web.Response:
+        if request.query.get("stream") == "true":
+            raise Refusal(400, "A background response cannot be streamed. Poll it.")
+        return _found(runs.get(request.match_info["id"]), request)
 
-    async def cancel(request: Request) -> Response:
-        return _found(runs.cancel(request.path_params["id"]), request)
+    async def cancel(request: web.Request) -> web.Response:
+        return _found(runs.cancel(request.match_info["id"]), request)
 
-    def guarded(handler: Handler) -> Handler:
-        async def handle(request: Request) -> Response:
+    @web.middleware
+    async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
             guard.check(request.headers)
             return await handler(request)
+        except Refusal as refusal:
+            return _error(refusal.status, str(refusal), refusal.headers)
+        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+            return _error(
+                error.status,
+                f"There is no route {request.method} {excerpt(request.path)}. "
+                f"To start a response, use POST {BASE_PATH}/responses.",
+            )
+        except web.RequestPayloadError:
+            return _error(400, "The body is not valid HTTP.")
+        except AiQueryError as error:
+            return _error(400 if isinstance(error, SetupError) else 503, str(error))
 
-        return handle
-
-    table = (("", "POST", create), ("/{id}", "GET", retrieve), ("/{id}/cancel", "POST", cancel))
-    routes = [
-        Route(f"{prefix}{BASE_PATH}/responses{path}", guarded(handler), methods=[method])
-        for prefix in ("", "/ai-gateway")
-        for path, method, handler in table
-    ]
-    refusals = dict.fromkeys((HTTPException, AiQueryError, Busy, ClientDisconnect), _refusal)
-    app = Starlette(routes=routes, exception_handlers=refusals)
-    app.router.redirect_slashes = False
+    app = web.Application(middlewares=[guarded])
+    for prefix in ("", "/ai-gateway"):
+        path = f"{prefix}{BASE_PATH}/responses"
+        app.router.add_post(path, create)
+        app.router.add_get(path + "/{id}", retrieve)
+        app.router.add_post(path + "/{id}/cancel", cancel)
     return app
 
 
-async def _body(request: Request, limit: int) -> Any:
-    too_large = HTTPException(413, f"The body is larger than max_request_bytes={limit}.")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
+async def _body(request: web.Request, limit: int) -> Any:
     body = bytearray()
-    async for chunk in request.stream():
+    while max(len(body), request.content_length or 0) <= limit:
+        if not (chunk := await request.content.readany()):
+            return _decoded(body)
         body += chunk
-        if len(body) > limit:
-            raise too_large
+    raise Refusal(413, f"The body is larger than max_request_bytes={limit}.")
+
+
+def _decoded(body: bytearray) -> Any:
     try:
         value = orjson.loads(body)
         orjson.dumps([[[[value]]]])  # it reads deeper nesting than it writes, and we write it inside our own
     except (orjson.JSONDecodeError, orjson.JSONEncodeError) as error:
-        raise HTTPException(400, f"The body is not usable JSON: {error}.") from None
+        raise Refusal(400, f"The body is not usable JSON: {error}.") from None
     return value
 
 
-async def _while_connected(run: ServedRun, request: Request) -> None:
-    """Nobody could fetch the answer of a client that has left, so its run stops."""
-    left = asyncio.ensure_future(request.receive())
+async def _whole(run: ServedRun) -> web.Response:
+    """Under 200 a failure would read as an empty answer. Under 5xx, clients would run the tools again."""
+    await asyncio.wait([run.task])
+    response = run.response
+    is_ok = response["status"] == "completed" or (response["error"] or {}).get("code") == "oauth"
+    return _json(response, 200 if is_ok else 424)
+
+
+async def _streamed(run: ServedRun, request: web.Request) -> web.StreamResponse:
+    stream = web.StreamResponse(headers=_STREAM_HEADERS)
     try:
-        await asyncio.wait([run.task, left], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        left.cancel()
-        run.stop(CANCELLED)
+        await stream.prepare(request)
+        async for frames in events(run):
+            await stream.write(frames)
+    except ConnectionError:
+        stream.force_close()
+    return stream
 
 
-async def _stop(run: ServedRun) -> None:
-    run.stop(CANCELLED)
-
-
-def _found(response: Json | None, request: Request) -> Response:
+def _found(response: Json | None, request: web.Request) -> web.Response:
     if response is None:
-        raise HTTPException(
+        raise Refusal(
             404,
-            f"There is no response '{excerpt(request.path_params['id'])}'. "
+            f"There is no response '{excerpt(request.match_info['id'])}'. "
             "Only background responses are kept, for 30 days.",
         )
     return _json(response)
 
 
-async def _refusal(request: Request, error: Exception) -> Response:
+def _error(status: int, message: str, headers: Mapping[str, str] | None = None) -> web.Response:
     """No run was started."""
-    match error:
-        case HTTPException():
-            return _error(error.status_code, error.detail, error.headers)
-        case Busy():
-            return _error(429, f"{error} Ask again later.", {"Retry-After": "1"})
-    return _error(400 if isinstance(error, SetupError | ClientDisconnect) else 503, str(error))
-
-
-def _error(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
     kind = "invalid_request_error" if status < 429 else "server_error"
     return _json({"error": {"type": kind, "message": message, "code": None, "param": None}}, status, headers)
 
 
-def _json(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(orjson.dumps(body), status, headers, "application/json")
+def _json(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
+    return web.Response(
+        body=orjson.dumps(body), status=status, headers=headers, content_type="application/json"
+    )

@@ -4,14 +4,15 @@ import asyncio
 import logging
 import secrets
 import time
+from collections.abc import Callable
 from typing import cast
 
 from aiquery.endpoints.target import Target
-from aiquery.errors import AiQueryError, excerpt
+from aiquery.errors import AiQueryError, CancelledError, excerpt
 from aiquery.functions.results import TEXT, Values
 from aiquery.functions.tools import Toolbox
 from aiquery.protocols import responses
-from aiquery.protocols.base import Json, Request
+from aiquery.protocols.base import Json, Reply, Request
 from aiquery.runtime.batching import Abandoned
 from aiquery.runtime.job import Job, Services
 from aiquery.runtime.plan import Call, Outcome, Plan, Row
@@ -26,8 +27,11 @@ from tracing_tables import Span
 
 logger = logging.getLogger("aiquery")
 
-# A response is a run of the journal, with this one call in it.
+CANCELLED = {"status": "cancelled"}
+
+# A background response is a run of the journal, with this one call in it.
 _KEY = b"response"
+_TEXT = Values(TEXT, False)
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
@@ -56,29 +60,41 @@ def failure(code: str, message: object) -> Json:
 
 
 class ServedRun:
+    """Its job refers to it, so it keeps no job: a cycle would hold every request until the collector runs."""
+
     task: asyncio.Task[None]
 
     def __init__(
-        self, services: Services, toolbox: Toolbox, order: Order, target: Target, response: Json
+        self,
+        services: Services,
+        toolbox: Toolbox,
+        order: Order,
+        target: Target,
+        response: Json,
+        save: Callable[[Json], None],
     ) -> None:
         self.order = order
         self.response = response
         self.changed = asyncio.Event()
         """Set when the response has a new item."""
-        self.journal_run = run = Run(response["id"], False, services.recorder, exclusive=False)
+        self._services = services
         self._toolbox = toolbox
-        self._loop: AgentLoop | None = None
+        self._target = target
+        self._save = save
         self._ending: Json | None = None
-        plan = Plan("responses", target, self._answer, Values(TEXT, False), True, (), {})
-        self._claim = Claim(Statement(response["id"], run), plan, run)
-        row = {"request": order.body.input, **order.body.model_dump(include={"instructions", "tools"})}
-        run.hold()
-        stored = services.recorder.read(run.id, [_KEY]).get(_KEY, {})
-        self.job = Job(services, _KEY, Call(_KEY, target, row, 0), self._claim, stored)
+        self._replayed: list[Reply] = []
+        self._shown_before = {item["id"] for item in response["output"]}
+        run = Run(response["id"], False, services.recorder, exclusive=False, salt=secrets.token_bytes(16))
+        self._statement = Statement(response["id"], run)
+        self._steps = {}
+        if order.body.background:
+            run.hold()
+            self._steps = services.recorder.read(run.id, [_KEY]).get(_KEY, {})
         self._destination = order.body.trace_destination or services.settings.trace_destination
+        self._trace = None
         if self._destination or order.body.databricks_options.return_trace:
-            self.job.trace = CallTrace(order.parent_span, services.settings.trace_content)
-            response["metadata"] = {**response["metadata"], "trace_id": f"tr-{self.job.trace.trace_id}"}
+            self._trace = CallTrace(order.parent_span, services.settings.trace_content)
+            response["metadata"] = {**response["metadata"], "trace_id": f"tr-{self._trace.trace_id}"}
 
     @property
     def has_ended(self) -> bool:
@@ -86,28 +102,38 @@ class ServedRun:
 
     def stop(self, ending: Json | None) -> None:
         """Start no more turns or tools. Those in progress finish. Without an ending, a restart goes on."""
-        self._claim.closed = True
+        self._statement.stop(CancelledError())
         if ending and self._ending is None:
             self._ending = ending
-            self.response |= ending
+            self._update(ending)
 
     async def work(self, tables: Tables) -> None:
-        job, seconds = self.job, self.job.services.settings.background_timeout
+        job, seconds = self._job(), self._services.settings.background_timeout
         too_long = failure("timeout", f"The run took more than background_timeout={seconds:g} seconds.")
         deadline = asyncio.get_running_loop().call_later(seconds, self.stop, too_long)
         try:
-            ending = await self._outcome()
+            outcome = await self._outcome(job)
+            ending = self._ending = self._ending or outcome
+            traced = await self._write_trace(job, ending, tables)
+            if ending:
+                self._update(ending | traced | {"usage": self._usage(job)})
         finally:
             deadline.cancel()
-        ending = self._ending = self._ending or ending
-        job.reply = responses.parse({"output": self.response["output"]})
-        traced = await self._trace(ending, tables)
-        if ending:
-            self.response |= ending | traced | {"usage": self._usage()}
+            job.release_slots()
 
-    async def _outcome(self) -> Json | None:
+    def _job(self) -> Job:
+        body, statement = self.order.body, self._statement
+        claim = Claim(
+            statement, Plan("responses", self._target, self._answer, _TEXT, True, (), {}), statement.run
+        )
+        row = {"request": body.input, "instructions": body.instructions, "tools": body.tools}
+        job = Job(self._services, _KEY, Call(_KEY, self._target, row, 0), claim, self._steps)
+        job.trace = self._trace
+        return job
+
+    async def _outcome(self, job: Job) -> Json | None:
         try:
-            await self._answer(self.job, self.job.call.target, self.job.call.row)
+            await self._answer(job, self._target, job.call.row)
         except Abandoned:
             return None
         except AiQueryError as error:
@@ -118,33 +144,41 @@ class ServedRun:
         return {"status": "completed"}
 
     async def _answer(self, job: Job, target: Target, row: Row) -> None:
-        body = self.order.body
-        functions = [
-            Tool(declaration(f["name"], None, _NO_PARAMETERS) | f, None) for f in self.order.functions
-        ]
-        tools = await gather_tools(job, self._toolbox, functions, self.order.hosted)
-        self._loop = AgentLoop(job, self._toolbox, cast(Target, target.loop_over), tools, "turn", self._add)
-        await self._loop.run(Request(body.input, instructions=body.instructions))
+        order = self.order
+        functions = [Tool(declaration(f["name"], None, _NO_PARAMETERS) | f, None) for f in order.functions]
+        tools = await gather_tools(job, self._toolbox, functions, order.hosted)
+        loop = AgentLoop(job, self._toolbox, cast(Target, target.loop_over), tools, "turn", self._add)
+        self._replayed = loop.replayed
+        await loop.run(Request(order.body.input, instructions=order.body.instructions, decided=order.decided))
 
     def _add(self, item: Json) -> None:
-        self.response["output"].append(item)
-        self.changed.set()
+        """A tool's call is stored before it runs, so even a response that cannot be resumed shows it."""
+        if item["id"] not in self._shown_before:
+            self.response["output"].append(item)
+            self.changed.set()
+            if item["type"] in ("function_call", "function_call_output"):
+                self._update({})
 
-    def _usage(self) -> Json:
-        spenders = [self.job, *(self._loop.replayed if self._loop else ())]
+    def _update(self, fields: Json) -> None:
+        """An end that a client has seen must not be undone by a crash."""
+        self.response |= fields
+        if self.order.body.background:
+            self._save(self.response)
+
+    def _usage(self, job: Job) -> Json:
         used = {
-            name: sum(getattr(spender, name) or 0 for spender in spenders)
+            name: sum(getattr(spender, name) or 0 for spender in (job, *self._replayed))
             for name in ("input_tokens", "output_tokens")
         }
         return used | {"total_tokens": sum(used.values())}
 
-    async def _trace(self, ending: Json | None, tables: Tables) -> Json:
+    async def _write_trace(self, job: Job, ending: Json | None, tables: Tables) -> Json:
         """Write the spans, and give the response's field for them if it asked for that."""
-        job = self.job
         if job.trace is None:
             return {}
         job.begin()
-        records = job.trace.finish(job, self._as_outcome(ending) if ending else None)
+        job.reply = responses.parse({"output": self.response["output"]})
+        records = job.trace.finish(job, _as_outcome(ending, job.reply) if ending else None)
         if self.order.parent_span:
             # The caller's own span stands for this call in `ai_calls`.
             del cast(Span, records[0]).attributes["aiquery.run"]
@@ -156,9 +190,8 @@ class ServedRun:
         wanted = self.order.body.databricks_options.return_trace
         return {"databricks_output": {"trace": mlflow_trace(records)}} if wanted else {}
 
-    def _as_outcome(self, ending: Json) -> Outcome:
-        reply = self.job.reply
-        assert reply
-        if ending["status"] != "completed":
-            return Outcome("failed", error=ending["error"]["message"] if "error" in ending else "Cancelled.")
-        return Outcome("interrupted" if reply.approvals else "completed", reply.text)
+
+def _as_outcome(ending: Json, reply: Reply) -> Outcome:
+    if ending["status"] != "completed":
+        return Outcome("failed", error=ending["error"]["message"] if "error" in ending else "Cancelled.")
+    return Outcome("interrupted" if reply.approvals else "completed", reply.text)

@@ -1,35 +1,37 @@
 """The runs in progress, and the stored ones. Lives on the runtime's event loop."""
 
 import asyncio
+import dataclasses
 import logging
+from collections.abc import Sequence
 
-from aiquery.errors import AiQueryError, SetupError
+from aiquery.endpoints.target import Target
+from aiquery.errors import AiQueryError, JournalError, SetupError
 from aiquery.functions.tools import Toolbox
 from aiquery.protocols.base import Json
 from aiquery.runtime.job import Services
+from aiquery.runtime.journal import Entry
+from aiquery.runtime.recorder import Recorder
+from aiquery.supervisor.server.guard import Refusal
 from aiquery.supervisor.server.orders import Menu, Order
-from aiquery.supervisor.server.run import ServedRun, failure, new_response
+from aiquery.supervisor.server.run import CANCELLED, ServedRun, failure, new_response
 from aiquery.supervisor.server.store import Store
 from aiquery.supervisor.server.traces import Tables
 
 logger = logging.getLogger("aiquery")
 
-CANCELLED = {"status": "cancelled"}
-
-
-class Busy(Exception):
-    """No run was started, so the client may ask again."""
-
 
 class Runs:
     def __init__(self, services: Services, toolbox: Toolbox, menu: Menu) -> None:
         self._services = services
+        unrecorded = _NoRecorder(services.settings.state_dir, services.tracer.spool)
+        self._unrecorded = dataclasses.replace(services, recorder=unrecorded)
         self._toolbox = toolbox
         self._menu = menu
         self._store = Store(services.settings.state_dir)
         self._tables = Tables(services.settings, services.tracer)
         self._active: dict[str, ServedRun] = {}
-        # Ended responses that the disk refused. They are served from here for as long as we live.
+        # Responses that the disk refused. They are served from here for as long as we live.
         self._unsaved: dict[str, Json] = {}
         self._closing = False
 
@@ -40,15 +42,18 @@ class Runs:
             journal.delete_run(leftover)
         for response, request in unfinished:
             try:
-                self._launch(
-                    await self._prepare(self._menu.order(request["body"], request["traceparent"]), response)
-                )
+                order = self._menu.order(request["body"], request["traceparent"])
+                self._launch(self._prepare(order, await self._resolve(order), response))
             except SetupError as error:
-                self._store.end(response | failure("server_error", f"Cannot go on after a restart. {error}"))
+                self._store.save(response | failure("server_error", f"Cannot go on after a restart. {error}"))
 
     async def start(self, body: Json, traceparent: str) -> ServedRun:
         order = self._menu.order(body, traceparent)
-        run = await self._prepare(order, None)
+        target, limit = await self._resolve(order), self._services.settings.server.max_runs
+        if self._closing or len(self._active) >= limit:
+            reason = "is stopping" if self._closing else f"has max_runs={limit} runs"
+            raise Refusal(429, f"The server {reason}. Ask again later.", {"Retry-After": "1"})
+        run = self._prepare(order, target, new_response(order))
         if order.body.background:
             self._store.add(run.response, {"body": body, "traceparent": traceparent})
         self._launch(run)
@@ -61,18 +66,18 @@ class Runs:
     def cancel(self, response_id: str) -> Json | None:
         if run := self._active.get(response_id):
             run.stop(CANCELLED)
-            if run.has_ended:
-                self._store.end(run.response)
+        elif (response := self.get(response_id)) and response["status"] == "in_progress":
+            self._save(response | CANCELLED)  # it was waiting for a restart
+        if response_id in self._unsaved:
+            self._store.save(self._unsaved[response_id])  # or raises: a restart would undo the cancellation
         return self.get(response_id)
 
-    def wind_down(self) -> None:
+    async def wind_down(self) -> None:
         """Background runs stop at their next step, and go on after a restart. The others run to their end."""
         self._closing = True
         for run in self._active.values():
             if run.order.body.background:
                 run.stop(None)
-
-    async def drain(self) -> None:
         await asyncio.gather(*(run.task for run in self._active.values()))
 
     async def close(self) -> None:
@@ -83,14 +88,12 @@ class Runs:
         self._store.close()
         self._tables.close()
 
-    async def _prepare(self, order: Order, resumed: Json | None) -> ServedRun:
-        target = await self._services.catalog.resolve(f"supervisor/{order.body.model}")
-        limit = self._services.settings.server.max_runs
-        if resumed is None and (self._closing or len(self._active) >= limit):
-            raise Busy(
-                "The server is stopping." if self._closing else f"The server has max_runs={limit} runs."
-            )
-        return ServedRun(self._services, self._toolbox, order, target, resumed or new_response(order))
+    async def _resolve(self, order: Order) -> Target:
+        return await self._services.catalog.resolve(f"supervisor/{order.body.model}")
+
+    def _prepare(self, order: Order, target: Target, response: Json) -> ServedRun:
+        services = self._services if order.body.background else self._unrecorded
+        return ServedRun(services, self._toolbox, order, target, response, self._save)
 
     def _launch(self, run: ServedRun) -> None:
         self._active[run.response["id"]] = run
@@ -98,21 +101,27 @@ class Runs:
         run.task.add_done_callback(lambda task: run.changed.set())
 
     async def _work(self, run: ServedRun) -> None:
+        response_id = run.response["id"]
         try:
             await run.work(self._tables)
-            if run.has_ended:
-                self._put_away(run)
-        finally:
-            run.job.release_slots()
-            del self._active[run.response["id"]]
-
-    def _put_away(self, run: ServedRun) -> None:
-        response = run.response
-        try:
-            if run.order.body.background:
-                self._unsaved[response["id"]] = response
-                self._store.end(response)
-                del self._unsaved[response["id"]]
-            self._services.recorder.journal.delete_run(run.journal_run.name)
+            if run.order.body.background and run.has_ended and response_id not in self._unsaved:
+                self._services.recorder.journal.delete_run(response_id)
         except AiQueryError as error:
             logger.error("%s", error)
+        finally:
+            del self._active[response_id]
+
+    def _save(self, response: Json) -> None:
+        try:
+            self._store.save(response)
+            self._unsaved.pop(response["id"], None)
+        except JournalError as error:
+            self._unsaved[response["id"]] = response
+            logger.error("%s", error)
+
+
+class _NoRecorder(Recorder):
+    """Only a background run is ever resumed, so no other writes its steps to disk."""
+
+    async def save(self, entries: Sequence[Entry]) -> None:
+        pass

@@ -56,11 +56,11 @@ class Store:
             self._expire()
             self._db.execute("INSERT INTO responses VALUES (?, ?, ?, ?)", row)
 
-    def end(self, response: Json) -> None:
+    def save(self, response: Json) -> None:
         with self._errors():
             self._db.execute(
-                "UPDATE responses SET response = ?, request = NULL WHERE id = ?",
-                (_text(response), response["id"]),
+                "UPDATE responses SET response = ?, request = CASE WHEN ? THEN request END WHERE id = ?",
+                (_text(response), response["status"] == "in_progress", response["id"]),
             )
 
     def get(self, response_id: str) -> Json | None:
