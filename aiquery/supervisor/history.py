@@ -1,6 +1,8 @@
 """Reads a request's `input`. The API keeps no state, so all that happened before is in there."""
 
-from dataclasses import dataclass, field
+import hashlib
+import re
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from aiquery.errors import RowError, excerpt
@@ -9,6 +11,7 @@ from aiquery.protocols.base import Json, ToolCall
 
 _ITEM_FIELDS = ("type", "id", "status", "phase")
 _LOST = "Error: the tool's result is missing from the conversation."
+_MARK = re.compile(r"_after_[0-9a-f]{8}$")
 
 
 @dataclass
@@ -21,6 +24,19 @@ class History:
     @property
     def calls(self) -> list[ToolCall]:
         return [call for entry in self.entries if isinstance(entry, list) for call in entry]
+
+
+def mark_of(decided: ToolCall) -> str:
+    """Ends the ids that the client has to answer, in the response that carries out this decision.
+
+    A client may keep only those items. The mark is then all that shows that the decided call has run.
+    """
+    return f"_after_{hashlib.blake2b(str(decided.id).encode(), digest_size=4).hexdigest()}"
+
+
+def unmarked(call: ToolCall) -> ToolCall:
+    """With the id that its model gave it. Some accept no other form."""
+    return replace(call, id=_MARK.sub("", call.id or ""))
 
 
 def read_history(items: list[Any]) -> History:
@@ -40,7 +56,9 @@ class _Reader:
     def __init__(self) -> None:
         self._history = History()
         self._open: dict[str | None, ToolCall] = {}
-        self._decisions: dict[str | None, bool | None] = {}
+        self._asked: set[str | None] = set()
+        self._decisions: dict[str | None, bool] = {}
+        self._marks: dict[str, str | None] = {}
         self._in_a_turn = False
 
     def add(self, item: Json) -> None:
@@ -51,14 +69,17 @@ class _Reader:
                 self._call(reading.tool_call(item))
             case "mcp_approval_request":
                 self._call(reading.tool_call(item | {"call_id": item["id"]}))
-                self._decisions[item["id"]] = None
+                self._asked.add(item["id"])
+                self._decisions.pop(item["id"], None)
             case "mcp_approval_response":
                 asked = self._open[item["approval_request_id"]]
-                if asked.id not in self._decisions or not isinstance(item["approve"], bool):
+                if asked.id not in self._asked or not isinstance(item["approve"], bool):
                     raise TypeError
                 self._decisions[asked.id] = item["approve"]
+                self._marks[mark_of(asked)] = asked.id
             case "function_call_output":
                 self._open.pop(item["call_id"]).output = reading.json_text(item["output"])
+                self._asked.discard(item["call_id"])
                 self._decisions.pop(item["call_id"], None)
                 self._in_a_turn = False
             case "reasoning":
@@ -69,7 +90,7 @@ class _Reader:
     def finish(self) -> History:
         for call in self._open.values():
             if (decision := self._decisions.get(call.id)) is None:
-                answer = "mcp_approval_response" if call.id in self._decisions else "function_call_output"
+                answer = "mcp_approval_response" if call.id in self._asked else "function_call_output"
                 raise RowError(f"The input has no {answer} for {excerpt(call.name)} ({excerpt(call.id)}).")
             self._history.decided.append((call, decision))
         if not self._history.entries:
@@ -81,10 +102,7 @@ class _Reader:
             raise TypeError
         reading.content_text(item.get("content"))  # raises for parts of any other shape
         if item["role"] == "assistant":
-            # The model has spoken since these were decided, so they have run, and must not run again.
-            for call_id in [call_id for call_id, decision in self._decisions.items() if decision is not None]:
-                self._open.pop(call_id).output = _LOST
-                del self._decisions[call_id]
+            self._close_decided()
         self._history.entries.append({name: item[name] for name in item if name not in _ITEM_FIELDS})
         self._in_a_turn = False
 
@@ -93,9 +111,19 @@ class _Reader:
             raise TypeError
         if call.id in self._open:
             return  # an approved call appears again, with its output
+        if (mark := _MARK.search(call.id)) and self._marks.pop(mark[0], None) in self._decisions:
+            self._close_decided()
         entries = self._history.entries
         if self._in_a_turn and isinstance(entries[-1], list):
             entries[-1].append(call)
         else:
             entries.append([call])
         self._open[call.id], self._in_a_turn = call, True
+
+    def _close_decided(self) -> None:
+        """The model has had a turn since these were decided, so they have run, and must not run again."""
+        for call_id in self._decisions:
+            self._open.pop(call_id).output = _LOST
+            self._asked.discard(call_id)
+        self._decisions.clear()
+        self._in_a_turn = False

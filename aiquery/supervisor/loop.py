@@ -11,7 +11,7 @@ from aiquery.protocols import reading
 from aiquery.protocols.base import Json, Reply, Request, ToolCall
 from aiquery.runtime.job import Job
 from aiquery.supervisor.dialects import DIALECTS
-from aiquery.supervisor.history import read_history
+from aiquery.supervisor.history import mark_of, read_history, unmarked
 from aiquery.supervisor.tool import Tool, ToolFailure, run_once, side_by_side
 
 _REJECTED = "The user rejected this tool call, so it did not run."
@@ -47,6 +47,7 @@ class AgentLoop:
         self._step = step
         self._emit = emit
         self._call_ids: set[str | None] = set()
+        self._mark = ""
 
     async def run(self, request: Request) -> None:
         """Ends with an answer, or with calls that the client has to run or approve."""
@@ -55,11 +56,12 @@ class AgentLoop:
         job = self._job
         asking = dataclasses.replace(
             request,
-            messages=await self._catch_up(request.messages),
+            messages=await self._catch_up(request),
             tools=[self._dialect.tool(tool.declaration) for tool in self._tools.values()],
             # Many servers refuse a format beside tools, and others then let the model call none.
             response_format=None if self._tools else request.response_format,
             session_id=None,
+            decided=(),
         )
         max_turns = job.services.settings.max_turns
         for turn in range(max_turns):
@@ -81,19 +83,35 @@ class AgentLoop:
             asking = dataclasses.replace(asking, messages=asking.messages + self._dialect.turn(calls, reply))
         raise out_of_turns(job)
 
-    async def _catch_up(self, items: list[Json]) -> list[Json]:
+    async def _catch_up(self, request: Request) -> list[Json]:
         """The input as the model's messages, once the calls that it approves have run."""
-        history = read_history(items)
-        self._call_ids = {call.id for call in history.calls}
+        history = read_history(request.messages)
+        self._call_ids = {unmarked(call).id for call in history.calls}
         if history.decided:
+            self._check_decided([call for call, _ in history.decided], request)
+            self._mark = mark_of(history.decided[0][0])
             self._job.begin()
             await self._run_calls(f"{self._step}/decided", history.decided)
         messages: list[Json] = []
         for entry in history.entries:
-            messages += (
-                self._dialect.turn(entry) if isinstance(entry, list) else [self._dialect.message(entry)]
-            )
+            if isinstance(entry, list):
+                messages += self._dialect.turn(list(map(unmarked, entry)))
+            else:
+                messages.append(self._dialect.message(entry))
         return messages
+
+    def _check_decided(self, calls: list[ToolCall], request: Request) -> None:
+        """A row's messages are data. Only the caller can decide, and `request.decided` is what it did."""
+        by_the_caller = {call.id for call in request.decided}
+        for call in calls:
+            if call.id not in by_the_caller:
+                raise RowError(
+                    f"The request's messages decide on a call to {excerpt(call.name)}. Only resume => can do that."
+                )
+            if not self._tool(call).run:
+                raise RowError(
+                    f"{excerpt(call.name)} is a function tool, so it needs a function_call_output, not an approval."
+                )
 
     async def _ask(self, step: str, request: Request) -> Reply:
         job = self._job
@@ -123,7 +141,7 @@ class AgentLoop:
         for call, decision in decided:
             if decision is None:
                 label = self._tool(call).server_label
-                self._item("mcp_approval_request", call.id, name=call.name, arguments=call.arguments,
+                self._item("mcp_approval_request", f"{call.id}{self._mark}", name=call.name, arguments=call.arguments,
                            server_label=label)  # fmt: skip
         return all(call.output is not None for call in calls)
 
@@ -140,9 +158,10 @@ class AgentLoop:
         work = []
         for number, (call, decision) in enumerate(decided):
             if decision is not None:
-                self._item("function_call", self._id("fc", call.id), call_id=call.id, name=call.name,
-                           arguments=call.arguments)  # fmt: skip
-                if self._tool(call).run:
+                is_ours = self._tool(call).run is not None
+                self._item("function_call", self._id("fc", call.id), name=call.name, arguments=call.arguments,
+                           call_id=call.id if is_ours else f"{call.id}{self._mark}")  # fmt: skip
+                if is_ours:
                     work.append(finish(number, call, decision))
         await side_by_side(work)
 

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import httpx2
 from mcp.client.streamable_http import streamable_http_client
@@ -17,13 +17,30 @@ from aiquery.settings import Settings
 # Servers drop idle connections after a few seconds, and a call on a dropped one has an unknown outcome.
 _IDLE_SECONDS = 1.0
 _CONNECT_SECONDS = 10.0
+_GOODBYE_SECONDS = 2.0
 
 
 @contextlib.asynccontextmanager
 async def transport(url: str, credentials: Credentials, settings: Settings) -> AsyncIterator[Any]:
     """The library follows a redirect only within the URL's origin, so the credentials stay there."""
+
+    async def limit_goodbye(request: httpx2.Request) -> None:
+        if request.method == "DELETE":  # closing waits for it
+            request.extensions["timeout"] = httpx2.Timeout(_GOODBYE_SECONDS).as_dict()
+
+    async def limit_reply(response: httpx2.Response) -> None:
+        """The library limits only the events of a stream."""
+        if response.is_error or not response.headers.get("Content-Type", "").lower().startswith(
+            "text/event-stream"
+        ):
+            response.stream = _Limited(
+                cast(httpx2.AsyncByteStream, response.stream), settings.max_reply_bytes
+            )
+
     client = httpx2.AsyncClient(
         auth=_Signing(credentials),
+        headers={"Accept-Encoding": "identity"},  # so that the bytes which we count are the reply's
+        event_hooks={"request": [limit_goodbye], "response": [limit_reply]},
         timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
         limits=httpx2.Limits(
             max_connections=None, max_keepalive_connections=None, keepalive_expiry=_IDLE_SECONDS
@@ -40,11 +57,18 @@ async def transport(url: str, credentials: Credentials, settings: Settings) -> A
 def refusal(error: BaseException) -> AiQueryError | None:
     """Why the request behind the library's error was not taken. None if it may have been."""
     cause = error.__cause__
+    if not isinstance(cause, httpx2.RequestError) or cause.request.method != "POST":
+        return None  # a GET takes up the cut reply of a call that is already running
     if isinstance(cause, _Refusal):
         return cause.reason
     if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout):
         return NotTaken(f"Cannot connect to the server ({excerpt(cause) or type(cause).__name__}).")
     return None
+
+
+def explain(error: BaseException) -> str:
+    """The library's own message names no more than the type of its cause."""
+    return str(error.__cause__ if isinstance(error.__cause__, _TooLarge) else refusal(error) or error)
 
 
 def sign_in_url(message: str) -> str | None:
@@ -53,12 +77,32 @@ def sign_in_url(message: str) -> str | None:
     return found[1].rstrip(".,)") if found else None
 
 
+class _TooLarge(httpx2.RequestError):
+    """A reply of more than `max_reply_bytes`."""
+
+
 class _Refusal(httpx2.RequestError):
     """The library hides HTTP statuses, but hands a RequestError to the caller as its own error's cause."""
 
-    def __init__(self, reason: AiQueryError) -> None:
-        super().__init__(str(reason))
+    def __init__(self, reason: AiQueryError, request: httpx2.Request) -> None:
+        super().__init__(str(reason), request=request)
         self.reason = reason
+
+
+class _Limited(httpx2.AsyncByteStream):
+    def __init__(self, stream: httpx2.AsyncByteStream, limit: int) -> None:
+        self._stream = stream
+        self._limit = limit
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in self._stream:
+            if (size := size + len(chunk)) > self._limit:
+                raise _TooLarge(f"The reply is larger than max_reply_bytes={self._limit}.")
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
 
 
 class _Signing(httpx2.Auth):
@@ -80,7 +124,7 @@ class _Signing(httpx2.Auth):
             if response.status_code >= 400 and request.method == "POST":
                 _raise_if_not_taken(response, await _message(response, headers))
         except (SetupError, NotTaken) as error:
-            raise _Refusal(error) from None
+            raise _Refusal(error, request) from None
 
 
 def _raise_if_not_taken(response: httpx2.Response, message: str) -> None:
@@ -89,9 +133,11 @@ def _raise_if_not_taken(response: httpx2.Response, message: str) -> None:
     if status in (401, 403) or (status < 500 and sign_in_url(message)):
         raise Unauthorized(f"The credentials were refused. {message}")
     if status in (429, 503):
-        raise NotTaken(message, status=status, retry_after=int(wait) if wait.isdecimal() else None)
+        raise NotTaken(message, status=status, retry_after=float(wait) if wait.isdecimal() else None)
 
 
 async def _message(response: httpx2.Response, headers: Mapping[str, str]) -> str:
     await response.aread()
-    return f"HTTP {response.status_code}: {excerpt(redact(response.text, headers), 2000)}"
+    return (
+        f"HTTP {response.status_code}: {excerpt(redact(response.text, headers, response.url.params), 2000)}"
+    )

@@ -11,6 +11,7 @@ import mcp
 import mcp.types
 from mcp.client.stdio import stdio_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from yarl import URL
 
 from aiquery.endpoints.credentials import Credentials, redact
 from aiquery.errors import SetupError, excerpt
@@ -23,6 +24,7 @@ from aiquery.supervisor.tool import MAY_HAVE_RUN, SignInNeeded, ToolFailure
 
 _MOST_PAGES = 100
 _CONNECTS_TO_OPEN = 3
+_NOT_RUN = (mcp.types.INVALID_PARAMS, mcp.types.METHOD_NOT_FOUND)
 
 
 class _Line:
@@ -54,17 +56,20 @@ class Session:
 
     async def call(self, name: str, arguments: Json) -> mcp.types.CallToolResult:
         """The call is sent again only where the server says that it did not take it."""
-        for attempt in itertools.count(1):
+        attempt = 1
+        while True:
             try:
-                result = await self._send(name, arguments)
-                break
+                return await self._send(name, arguments)
             except MCPError as error:
                 if not await self._waited_to_retry(error, attempt, self._settings.max_attempts):
                     raise await self._explained(error) from None
-        for part in result.content if result.is_error else ():
-            if isinstance(part, mcp.types.TextContent):
-                part.text = await self._redacted(part.text)
-        return result
+            attempt += 1
+
+    async def redacted(self, text: str) -> str:
+        secrets = {name: os.environ.get(name, "") for name in self._server.pass_env}
+        with contextlib.suppress(SetupError):  # then none were sent
+            secrets |= await self._credentials.headers()
+        return redact(text, secrets, URL(self._server.url or "").query)
 
     async def close(self) -> None:
         if self._line:
@@ -89,7 +94,11 @@ class Session:
         refusal = NotTaken(str(error)) if isinstance(error, SessionNotFoundError) else mcp_http.refusal(error)
         if not isinstance(refusal, NotTaken) or attempt >= most:
             return False
-        await asyncio.sleep(retry_delay(refusal, attempt, self._settings.retry_delay))
+        if (
+            delay := retry_delay(refusal, attempt, self._settings.retry_delay)
+        ) >= self._settings.tool_timeout:
+            return False
+        await asyncio.sleep(delay)
         return True
 
     def _open_line(self) -> _Line:
@@ -151,7 +160,7 @@ class Session:
         elif isinstance(error, MCPError) and isinstance(ours := await self._explained(error), SignInNeeded):
             return ours
         else:
-            reason = await self._redacted(str(mcp_http.refusal(error) or error))
+            reason = await self.redacted(mcp_http.explain(error))
         return SetupError(
             f"Cannot open the MCP server '{self._name}': {excerpt(reason, 500).rstrip('.')}. "
             "Check its name, its address or command, and that it runs."
@@ -159,22 +168,15 @@ class Session:
 
     async def _explained(self, error: MCPError) -> Exception:
         refusal = mcp_http.refusal(error)
-        message = await self._redacted(str(refusal or error))
+        message = await self.redacted(mcp_http.explain(error))
         wants_browser = error.code == mcp.types.URL_ELICITATION_REQUIRED
         if url := mcp_http.sign_in_url(f"sign in {error.data}" if wants_browser else message):
             return SignInNeeded(f"Failed request to {self._name}. Please login first at {url}.")
         if isinstance(refusal, SetupError):
             return SetupError(f"MCP server '{self._name}': {message}")
-        is_unknown = isinstance(error, ConnectionClosedError) or error.code == mcp.types.INTERNAL_ERROR
-        return ToolFailure(
-            f"{message.rstrip('.')}. {MAY_HAVE_RUN}" if is_unknown and not refusal else message
-        )
-
-    async def _redacted(self, text: str) -> str:
-        secrets = {name: os.environ.get(name, "") for name in self._server.pass_env}
-        with contextlib.suppress(SetupError):  # then none were sent
-            secrets |= await self._credentials.headers()
-        return redact(text, secrets)
+        if refusal or isinstance(error, SessionNotFoundError) or error.code in _NOT_RUN:
+            return ToolFailure(message)
+        return ToolFailure(f"{message.rstrip('.')}. {MAY_HAVE_RUN}")
 
 
 def _first(error: BaseException) -> BaseException:

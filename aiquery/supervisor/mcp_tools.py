@@ -34,7 +34,7 @@ async def mcp_tools(services: Services, toolbox: Toolbox, source: Hosted) -> lis
     listed = await session.list_tools()
 
     async def call(name: str, arguments: Json) -> str:
-        return _text(await session.call(name, arguments))
+        return await _text(session, await session.call(name, arguments))
 
     if source.type == "uc_connection":
         return [_tool(session, tool, call, source.key) for tool in listed]
@@ -95,7 +95,7 @@ async def _ask_genie(session: Session, asking: str, polling: str, arguments: Jso
     """We poll, and not the model, for which each poll would be a paid turn."""
     result, delay = await session.call(asking, arguments), _FIRST_POLL_SECONDS
     while True:
-        text = _text(result)
+        text = await _text(session, result)
         state = result.structured_content if isinstance(result.structured_content, dict) else _object(text)
         if state.get("status") in _GENIE_FAILURES:
             raise ToolFailure(f"Genie ended as {state['status']}: {text}")
@@ -115,12 +115,12 @@ def _object(text: str) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-def _text(result: mcp.types.CallToolResult) -> str:
+async def _text(session: Session, result: mcp.types.CallToolResult) -> str:
     text = "\n".join(map(_part_text, result.content))
     if not text and result.structured_content is not None:
         text = json_text(result.structured_content)
     if result.is_error:
-        raise ToolFailure(text or "the tool failed, and gave no reason.")
+        raise ToolFailure(await session.redacted(text) or "the tool failed, and gave no reason.")
     return text
 
 

@@ -24,6 +24,8 @@ def python_tool(function: Callable[..., Any]) -> Tool:
         raise SetupError(
             f"A tool must be a function named with up to 64 ASCII letters, digits and _, not {excerpt(function)}."
         )
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise SetupError(f"The tool {name} yields, so a call would not run it. Make it return its result.")
     try:
         signature = inspect.signature(function, eval_str=True)
         model = _arguments_model(name, signature)
@@ -61,7 +63,7 @@ async def in_a_thread(function: Callable[..., Any], *arguments: Any) -> Any:
 
     threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
     result, error = await asyncio.wrap_future(ended)
-    if error:
+    if error is not None:
         raise error
     return await result if inspect.isawaitable(result) else result  # a plain decorator around async code
 

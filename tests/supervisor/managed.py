@@ -1,5 +1,6 @@
 """A stand-in for a workspace's managed MCP servers and knowledge assistants."""
 
+import asyncio
 import json
 
 from aiohttp import web
@@ -33,6 +34,9 @@ class ManagedWorkspace(Workspace):
         self.calls = []
         self.sessions = set()
         self.opened = 0
+        self.last_id = None
+        self.is_stuck = False
+        self.waiting = []
         self.assistants = {}
         self.genie_states = ["ASKING_AI", "EXECUTING_QUERY", "COMPLETED"]
         self.before_a_call = lambda request: None
@@ -47,6 +51,9 @@ class ManagedWorkspace(Workspace):
             return api_error(401, "UNAUTHENTICATED", f"Please login first by visiting {LOGIN_URL}")
         if server not in _SERVERS:
             return await super().api(request)
+        while self.is_stuck:
+            self.waiting.append(request.method)
+            await asyncio.sleep(0.01)
         if request.method != "POST":
             return web.Response(status=405)
         if "text/event-stream" not in request.headers["Accept"]:
@@ -75,6 +82,7 @@ class ManagedWorkspace(Workspace):
             return result(
                 {"tools": [tools[page]]} | ({"nextCursor": str(page + 1)} if tools[page + 1 :] else {})
             )
+        self.last_id = message["id"]
         if (instead := self.before_a_call(request)) is not None:
             return instead
         name, arguments = message["params"]["name"], message["params"]["arguments"]

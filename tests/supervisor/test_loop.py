@@ -344,10 +344,14 @@ def test_python_tools_need_no_extra_and_a_crash_does_not_run_one_again(server, t
     assert ((tmp_path / "paid").read_text(), server.count) == ("x", 2)
 
 
+def yields():
+    yield 1
+
+
 def takes_a_lock(lock: threading.Thread): ...
 
 
-@pytest.mark.parametrize("tools", [[lambda: 1], ["add"], [add, add], [takes_a_lock]])
+@pytest.mark.parametrize("tools", [[lambda: 1], ["add"], [add, add], [takes_a_lock], [yields]])
 def test_register_refuses_what_cannot_be_a_tool(db, tools):
     with pytest.raises(aiquery.SetupError, match="tool"):
         db.register(tools=tools)

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import re
 
 import httpx
 import openai
@@ -109,12 +110,15 @@ def test_a_silent_stream_is_kept_alive(serve, server, monkeypatch):
 @pytest.mark.parametrize("mode", [{}, {"stream": True}, {"background": True}])
 def test_a_run_is_freed_when_it_ends(serve, mode):
     """Its request may be megabytes, so it cannot wait for the cycle collector."""
+
+    def is_freed():
+        return not any(type(run) is ServedRun and run.response["id"] == started for run in gc.get_objects())
+
     client = serve()
-    gc.collect()
     gc.disable()
     try:
-        assert post(client, json=HELLO | mode).status_code == 200
-        until(lambda: not any(type(thing) is ServedRun for thing in gc.get_objects()), 10)
+        [started, *_] = re.findall(r"resp_\w+", post(client, json=HELLO | mode).text)
+        until(is_freed, 10)
     finally:
         gc.enable()
 
@@ -207,6 +211,34 @@ def test_an_old_approval_does_not_run_its_tool_again(serve, shop):
     for kept in (output, output[-1:]):
         client.responses.create(**request | after_hello(ASKED, APPROVED, *kept, *HELLO["input"]))
     assert shop.refunded == [7]
+
+
+@pytest.mark.parametrize("keeps_all", [True, False])
+def test_each_approved_call_runs_once_whatever_the_client_keeps(serve, server, shop, keeps_all):
+    refunds = [("refund", {"order": order}) for order in range(5)]
+    history = [{"role": "user", "content": script(refunds[:2], refunds[2:4], [("mine", {})], refunds[4:])}]
+    client = serve(mcp_servers={"shop": {"url": shop.url}})
+    tools = [SHOP, {"type": "function", "name": "mine"}]
+    for _ in range(5):
+        response = client.responses.create(model="model", input=history, tools=tools)
+        for item in response.output:
+            if item.type == "mcp_approval_request":
+                history += [item.model_dump(), APPROVED | {"approval_request_id": item.id}]
+            elif item.type == "function_call" and item.name == "mine":
+                output = {"type": "function_call_output", "call_id": item.call_id, "output": "mine"}
+                history += [item.model_dump(), output]
+            elif keeps_all:
+                history.append(item.model_dump())
+    assert sorted(shop.refunded) == [0, 1, 2, 3, 4]
+    assert response.output_text.endswith("|mine|refunded 4")
+    assert "_after_" not in json.dumps(server.received[-1].body)
+
+
+def test_a_function_tool_takes_no_approval(serve, server):
+    request = HELLO | after_hello(ASKED, APPROVED) | {"tools": [{"type": "function", "name": "refund"}]}
+    with pytest.raises(openai.APIStatusError, match="needs a function_call_output"):
+        serve().responses.create(**request)
+    assert server.count == 0
 
 
 def test_an_approval_cannot_run_a_tool_that_the_request_does_not_name(serve, shop):
