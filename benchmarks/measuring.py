@@ -51,13 +51,15 @@ def in_child(
 
 
 def measure(work: Callable[[], Any]) -> tuple[Any, dict[str, float]]:
-    """CPU includes child processes, such as Spark's JVM and workers. Memory is this process's peak."""
+    """CPU includes child processes, such as Spark's JVM and workers.
+
+    Memory is the peak of this process, or of a command that it has run to its end.
+    """
     cpu, started = _cpu_seconds(), time.perf_counter()
     result = work()
     seconds = time.perf_counter() - started
-    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        2**20 if sys.platform == "darwin" else 2**10
-    )
+    peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    megabytes = peak / (2**20 if sys.platform == "darwin" else 2**10)
     return result, {"seconds": seconds, "cpu": _cpu_seconds() - cpu, "megabytes": megabytes}
 
 

@@ -1,4 +1,4 @@
-"""A stand-in for every one-request protocol, in its own process, and cheap enough not to be what is measured.
+"""A stand-in for every protocol, in its own process, and cheap enough not to be what is measured.
 
 A prompt is `row <n> ...`, and its answer is `answer <n>`. `GET /counts` gives the counts and resets them.
 """
@@ -22,6 +22,8 @@ import uvloop
 from benchmarks.workloads import BURST, delay
 
 DIMENSIONS = 384
+FRAMES = 20
+"""In a streamed reply. They come in one piece."""
 _ROW = re.compile(rb"row (\d+)")
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 _USAGE = {
@@ -34,6 +36,10 @@ _USAGE = {
 _VECTOR = orjson.Fragment(
     orjson.dumps([round(random.Random(n).uniform(-1, 1), 8) for n in range(DIMENSIONS)])
 )
+
+
+_invocations: dict[str, int] = {}
+"""The row of each durable invocation that has not been looked up yet."""
 
 
 class _State:
@@ -91,11 +97,12 @@ class _Connection(asyncio.Protocol):
         self._write(_reply(path, body, row))
 
     def _write(self, reply: Any, status: bytes = b"200 OK") -> None:
-        data = orjson.dumps(reply)
-        head = b"HTTP/1.1 %b\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n" % (
-            status,
-            len(data),
+        kind, data = (
+            (b"text/event-stream", reply)
+            if isinstance(reply, bytes)
+            else (b"application/json", orjson.dumps(reply))
         )
+        head = b"HTTP/1.1 %b\r\nContent-Type: %b\r\nContent-Length: %d\r\n\r\n" % (status, kind, len(data))
         if not self._transport.is_closing():
             self._transport.write(head + data)
 
@@ -106,6 +113,9 @@ def _behaviour(path: str) -> tuple[float, ...]:
 
 
 def _reply(path: str, body: bytes, row: int) -> Any:
+    """JSON, or a stream's bytes."""
+    if "/api/invocations" in path:
+        return _durable_reply(path, body, row)
     if path.endswith("/embeddings"):
         count = len(orjson.loads(body)["input"])
         return {"data": [{"index": index, "embedding": _VECTOR} for index in range(count)], "usage": _USAGE}
@@ -119,6 +129,10 @@ def _reply(path: str, body: bytes, row: int) -> Any:
         )
     elif b'"json_schema"' in body:
         text = f'{{"text": "{text}", "score": 0.25, "tags": ["a", "b"], "day": "2027-01-02"}}'
+    if "/chat/" in path and b'"stream":true' in body:
+        deltas = [{"delta": {"content": piece}} for piece in [text, *[""] * (FRAMES - 1)]]
+        frames = [orjson.dumps({"id": "1", "model": "small", "choices": [delta]}) for delta in deltas]
+        return b"".join(b"data: %b\n\n" % frame for frame in [*frames, b"[DONE]"])
     common = {"id": "1", "model": "small", "usage": _USAGE}
     if path.endswith("/responses"):
         content = [{"type": "output_text", "text": text, "annotations": []}]
@@ -132,6 +146,14 @@ def _reply(path: str, body: bytes, row: int) -> Any:
         return common | {"object": "response", "status": "completed", "output": [message]}
     choice = {"message": {"role": "assistant", "content": text}} if "/chat/" in path else {"text": text}
     return common | {"choices": [{"index": 0, "finish_reason": "stop", **choice}]}
+
+
+def _durable_reply(path: str, body: bytes, row: int) -> Any:
+    if body:
+        _invocations[orjson.loads(body)["id"]] = row
+        events = [*[b"delta"] * (FRAMES - 1), b"run.completed"]
+        return b"".join(b"id: %d\nevent: %b\ndata: {}\n\n" % pair for pair in enumerate(events, 1))
+    return {"status": "completed", "output": f"answer {_invocations.pop(path.rpartition('/')[2])}"}
 
 
 def _serve(listener: socket.socket) -> None:
