@@ -3,15 +3,17 @@
 import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeGuard
 from urllib.parse import quote
 
+from aiquery.endpoints.busy import patiently
 from aiquery.endpoints.credentials import Declared
 from aiquery.endpoints.local import LocalModel
 from aiquery.endpoints.target import Target, call_url, default_kind
 from aiquery.endpoints.workspace import NOT_CONFIGURED, Workspace
 from aiquery.errors import RowError, SetupError, excerpt
 from aiquery.protocols.base import Refused, Unauthorized
+from aiquery.protocols.reading import json_text
 from aiquery.settings import Endpoint, Kind, Mode, ProtocolName, Settings
 
 _DURABLE_APPS = "apps/agent-bricks-"
@@ -31,24 +33,29 @@ class Catalog:
     """Lives on the runtime's event loop. A name is looked up once; a failed look-up is not kept."""
 
     def __init__(self, settings: Settings, get_json: Callable[[str, Workspace], Awaitable[Any]]) -> None:
-        self.workspace = Workspace(settings.databricks_profile)
+        self.workspace = Workspace(settings)
         self.resolved: dict[str, Target] = {}
-        self._declared = settings.endpoints
+        self._settings = settings
         self._get_json = get_json
         self._local = LocalModel(settings)
-        self._locks: dict[str, asyncio.Lock] = {}
+        self._look_ups: dict[str, asyncio.Future[Target]] = {}
 
     async def resolve(self, name: str) -> Target:
-        async with self._locks.setdefault(name, asyncio.Lock()):
-            if name not in self.resolved:
-                self.resolved[name] = await self._find(name, self._declared.get(name) or Endpoint())
+        """Those who ask together share one look-up, and its failure."""
+        if name not in self.resolved:
+            look_up = self._look_ups.get(name)
+            if look_up is None or (look_up.done() and look_up.exception()):
+                declared = self._settings.endpoints.get(name) or Endpoint()
+                look_up = self._look_ups[name] = asyncio.ensure_future(self._find(name, declared))
+            self.resolved[name] = await asyncio.shield(look_up)
         return self.resolved[name]
 
     async def describe(self, path: str) -> dict[str, Any]:
         """GET an object from the workspace's API."""
-        found = await self._get_json(await self.workspace.host() + path, self.workspace)
+        url = await self.workspace.host() + path
+        found = await patiently(lambda: self._get_json(url, self.workspace), self._settings)
         if not isinstance(found, dict):
-            raise RowError(f"Its reply is not an object: {excerpt(found)}")
+            raise RowError(f"Its reply is not an object: {excerpt(json_text(found))}")
         return found
 
     def close(self) -> None:
@@ -112,7 +119,7 @@ class Catalog:
         url, compute = described.get("url"), described.get("compute_status")
         if isinstance(compute, dict) and compute.get("state") in ("STOPPED", "STOPPING"):
             raise SetupError(f"The app '{app}' is {compute['state']}. Start it.")
-        if not isinstance(url, str) or not url.startswith(("https://", (await self.workspace.host())[:7])):
+        if not _is_address(url) or not url.startswith(("https://", (await self.workspace.host())[:7])):
             raise SetupError(f"The app '{app}' has no secure address yet. Deploy and start it.")
         protocol = declared.protocol or ("invocations" if name.startswith(_DURABLE_APPS) else "responses")
         # Apps cut a request after about two minutes. A stream can be taken up again where it was cut.
@@ -144,10 +151,18 @@ class Catalog:
             raise SetupError(
                 f"Cannot read the serving endpoint's task. {error} If you may only query it: {declare}"
             ) from None
-        if (task := str(task) if task else None) not in _SERVING_TASKS:
+        if (task := json_text(task) if task else None) not in _SERVING_TASKS:
             raise SetupError(f"The serving endpoint has the unknown task '{excerpt(task)}'. {declare}")
         return _SERVING_TASKS[task]
 
     def _unknown(self, name: str, reason: str) -> SetupError:
-        known = ", ".join(sorted({*self._declared, "local"}))
+        known = ", ".join(sorted({*self._settings.endpoints, "local"}))
         return SetupError(f"Unknown endpoint '{excerpt(name)}'. The known names are: {known}. {reason}")
+
+
+def _is_address(url: Any) -> TypeGuard[str]:
+    """Whether a user could have declared it."""
+    try:
+        return Endpoint(url=url, protocol="responses").url is not None
+    except ValueError:
+        return False

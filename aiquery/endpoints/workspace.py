@@ -1,4 +1,4 @@
-"""A Databricks workspace: signing in, and asking its API."""
+"""Signs in to a Databricks workspace."""
 
 import asyncio
 import configparser
@@ -8,7 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from aiquery.endpoints.busy import patiently
 from aiquery.errors import SetupError, excerpt, require_extra
+from aiquery.protocols.base import NotTaken
+from aiquery.settings import Settings
 
 NOT_CONFIGURED = "Set DATABRICKS_HOST and its credentials, or databricks_profile."
 # The SDK caches a token and renews it well before it expires. Asking it may block, so we ask rarely.
@@ -18,8 +21,9 @@ _ASK_AGAIN_SECONDS = 20
 class Workspace:
     """The credentials of the configured workspace. The SDK is loaded when they are first needed."""
 
-    def __init__(self, profile: str | None) -> None:
-        self._profile = profile
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._profile = settings.databricks_profile
         self._config: Any = None
         self._headers: Mapping[str, str] = {}
         self._asked_at = -float("inf")
@@ -36,10 +40,8 @@ class Workspace:
         profiles = configparser.ConfigParser(interpolation=None)
         try:
             profiles.read(file)
-        except (
-            configparser.Error,
-            UnicodeDecodeError,
-        ):  # the error would quote a line, which may hold a secret
+        except (configparser.Error, UnicodeDecodeError):
+            # The error would quote a line, which may hold a secret.
             raise SetupError(
                 f"{file} is not a valid file of Databricks profiles. Mend or remove it."
             ) from None
@@ -64,8 +66,13 @@ class Workspace:
     async def _share_sign_in(self, anew: bool) -> bool:
         """Rows that wait together share one sign-in, and its failure. Returns whether it made a new Config."""
         if self._signing_in is None or self._signing_in.done():
-            self._signing_in = asyncio.ensure_future(asyncio.to_thread(self._sign_in, anew))
-        return await asyncio.shield(self._signing_in)
+            self._signing_in = asyncio.ensure_future(
+                patiently(lambda: asyncio.to_thread(self._sign_in, anew), self._settings)
+            )
+        try:
+            return await asyncio.shield(self._signing_in)
+        except NotTaken as error:
+            raise SetupError(f"Databricks sign-in failed: {error}") from None
 
     def _sign_in(self, anew: bool) -> bool:
         if not self.is_configured:
@@ -79,6 +86,7 @@ class Workspace:
                 config = Config(profile=self._profile, retry_timeout_seconds=5, http_timeout_seconds=30)
             headers = config.authenticate()
         except Exception as error:
+            _raise_if_busy(error)
             # After "Config:", the SDK lists the settings that it saw. A parser's error quotes the file.
             said = str(error).partition(" Config: ")[0]
             reason = "the file of profiles is not valid" if isinstance(error, configparser.Error) else said
@@ -91,3 +99,12 @@ class Workspace:
         self._config, self._headers, self._asked_at = config, headers, time.monotonic()
         self.description = f"Databricks sign-in ({config.auth_type})"
         return anew
+
+
+def _raise_if_busy(error: Exception) -> None:
+    """The SDK asks for a token only once, and leaves the status on its error."""
+    status = getattr(error, "status_code", None) or 0
+    if status == 429 or status >= 500:
+        seconds = str(getattr(error, "retry_after", ""))
+        retry_after = float(seconds) if seconds.isdecimal() else None
+        raise NotTaken(f"HTTP {status}", status=status, retry_after=retry_after) from None

@@ -1,11 +1,12 @@
 """Names in a Databricks workspace, and signing in to it: the real SDK against the stand-in."""
 
+import asyncio
 import time
 
 import pytest
 
 import aiquery
-from tests.servers.counting import chat_reply, responses_reply
+from tests.servers.counting import chat_reply, responses_reply, status
 from tests.servers.workspace import CLIENT_ID, CLIENT_SECRET, PERSONAL_TOKEN, Workspace
 
 ASK_THE_APP = "SELECT ai_query('apps/agent-bricks-support', 'hi', failOnError => false).result"
@@ -44,6 +45,59 @@ def test_the_task_is_found_once_and_gives_protocol_and_kind(duck, workspace, tas
         assert duck.column("SELECT ai_query('my endpoint?', q) FROM t") == [answer] * 5
     assert len(workspace.bodies) == 2 * requests
     assert workspace.requests.count(("GET", "/api/2.0/serving-endpoints/my endpoint?")) == 1
+
+
+LOOK_UP, TOKEN = "/api/2.0/serving-endpoints/llama", "/oidc/v1/token"
+
+
+def test_a_busy_workspace_is_waited_out(engine, workspace, llama, app):
+    paths = [LOOK_UP, TOKEN, "/api/2.0/apps/agent-bricks-support"]
+    workspace.mishaps = {path: [status(429), status(503), status(502)] for path in paths}
+    engine.register()
+    assert engine.value("SELECT ai_query('llama', 'hi')") == engine.value(ASK_THE_APP) == "echo: hi"
+    assert [sum(path == asked for _, asked in workspace.requests) for path in paths] == [4, 4, 4]
+
+
+def test_a_refresh_waits_out_a_busy_workspace(duck, workspace, app):
+    duck.register()
+    duck.value(ASK_THE_APP)
+    workspace.token_seconds, workspace.issued = 3600, dict.fromkeys(workspace.issued, -3600)
+    workspace.mishaps[TOKEN] = [status(429), status(503)]
+    assert duck.column(f"{ASK_THE_APP} FROM range(20)") == ["echo: hi"] * 20
+    assert workspace.requests.count(("POST", TOKEN)) == 4
+
+
+@pytest.mark.parametrize("path", [LOOK_UP, TOKEN])
+@pytest.mark.parametrize(("headers", "attempts"), [({}, 3), ({"Retry_After": 3600}, 1)])
+def test_a_workspace_that_stays_busy_stops_only_this_statement(
+    duck, workspace, llama, app, path, headers, attempts
+):
+    workspace.mishaps[path] = [status(503, **headers) for _ in range(100)]
+    duck.register(max_attempts=3)
+    error = duck.error("SELECT ai_query('llama', 'hi', failOnError => false)")
+    assert isinstance(error, aiquery.SetupError)
+    assert "HTTP 503" in str(error) and f"Gave up after {attempts} attempts" in str(error)
+    workspace.mishaps.clear()
+    assert duck.value("SELECT ai_query('llama', 'hi')") == "echo: hi"
+
+
+def test_tasks_share_a_look_up_and_its_failure(duck, workspace, llama):
+    async def together():
+        return await asyncio.gather(
+            *(runtime.catalog.resolve("llama") for _ in range(8)), return_exceptions=True
+        )
+
+    workspace.mishaps[LOOK_UP] = [status(503), status(503)]
+    runtime = duck.register(max_attempts=2).runtime
+    assert {type(outcome) for outcome in runtime.wait(together())} == {aiquery.SetupError}
+    assert workspace.requests.count(("GET", LOOK_UP)) == 2
+
+
+@pytest.mark.parametrize("url", ["https://[", "https://127.0.0.1:port", "https://", ["https://127.0.0.1"]])
+def test_an_app_whose_address_cannot_be_read_stops_the_statement(duck, workspace, url):
+    workspace.deploy("odd", url)
+    duck.register()
+    assert "no secure address" in str(duck.error("SELECT ai_query('apps/odd', 'hi')"))
 
 
 def test_a_hosted_model_needs_no_look_up(duck, workspace):

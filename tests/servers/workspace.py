@@ -63,6 +63,8 @@ class Workspace(LoopbackServer):
         """The method and path of every request."""
         self.bodies = []
         """What the served endpoints were asked."""
+        self.mishaps = {}
+        """For a path, the responses that its next requests get."""
 
     def environment(self, auth_type="pat"):
         secret = {
@@ -103,6 +105,8 @@ class Workspace(LoopbackServer):
 
     async def handle(self, request):
         self.requests.append((request.method, request.path))
+        if self.mishaps.get(request.path):
+            return self.mishaps[request.path].pop(0)
         match request.method, request.path:
             case "GET", "/.well-known/databricks-config":
                 return web.json_response({"oidc_endpoint": f"{self.url}/oidc", "workspace_id": "1"})
