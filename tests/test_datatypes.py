@@ -92,7 +92,7 @@ def test_a_bad_type_is_pointed_at(ddl, message):
 @pytest.mark.parametrize("ddl", ["INT[][]", "ARRAY<INT[]>", "STRUCT(a INT)[]", "a MAP<INT,INT>"])
 def test_nesting_is_counted_alike_in_every_spelling(ddl):
     parse_type(ddl, max_nesting=2)
-    with pytest.raises(SetupError, match="nested"):
+    with pytest.raises(SetupError, match=r"nested .* max_type_nesting"):
         parse_type(ddl, max_nesting=1)
 
 
@@ -216,6 +216,9 @@ def test_reads(ddl, text, expected):
         ("MAP<STRING,INT>", '{"value": null}', "got null"),
         pytest.param("INT[]", "[" * 100_000, "cannot be read", id="deep"),
         pytest.param("DOUBLE", "9" * 100_000, "cannot be read", id="long"),
+        pytest.param("DECIMAL(9,2)", "0." + "9" * 5_000_000, "2 after", id="long fraction"),
+        ("DECIMAL(9,2)", "1e-999999999", "2 after"),
+        ("INT", "1e99999999999999999999", "cannot be read"),
     ],
 )
 def test_a_wrong_answer_is_a_short_row_error(ddl, text, message):
@@ -227,7 +230,12 @@ def test_a_wrong_answer_is_a_short_row_error(ddl, text, message):
 def test_check_takes_floats_from_any_decoder():
     assert STRING.check(0.25) == "0.25"
     assert parse_type("DECIMAL(3,2)").check(0.1) == "0.10"
-    for ddl, value in ("BIGINT", 2.0**60), ("DOUBLE", float("inf")), ("STRING", [float("nan")]):
+    for ddl, value in (
+        ("BIGINT", 2.0**60),
+        ("DECIMAL(38,0)", 1e22),
+        ("DOUBLE", float("inf")),
+        ("STRING", [float("nan")]),
+    ):
         with pytest.raises(RowError):
             parse_type(ddl).check(value)
 
@@ -279,6 +287,16 @@ def test_any_answer_is_a_value_or_a_row_error(case, answers):
             str(error).encode()
         with suppress(RowError):
             assert json.loads(parse_response_format(case[0]).read(answer)) is not None
+
+
+@given(ANSWERS | st.sampled_from(["[" * 1000 + "]" * 1000, '{"%s": 1}' % ("k" * 100_000), "1e999"]))
+def test_any_answer_fits_a_users_schema_or_is_a_short_row_error(answer):
+    schema = {"multipleOf": 0.1, "items": {"$ref": "#"}, "additionalProperties": {"type": "string"}}
+    for form in '{"type": "json_object"}', with_schema(schema):
+        try:
+            json.loads(parse_response_format(form).read(answer).encode())
+        except RowError as error:
+            assert len(str(error).encode()) < 2000
 
 
 @given(

@@ -59,7 +59,13 @@ def test_base64_vectors_and_another_return_type(duckdb_engine, server):
 
 
 @pytest.mark.parametrize(
-    "data", [[], [{"index": 1, "embedding": [1]}], [{"embedding": []}], [{"embedding": [None]}]]
+    "data",
+    [
+        [],
+        [{"index": 1, "embedding": [1]}],
+        *([{"embedding": vector}] for vector in ([], [None], [1e39], [float("nan")])),
+        [{"embedding": base64.b64encode(struct.pack("<2f", 1, float("nan"))).decode()}],
+    ],
 )
 def test_a_reply_without_the_vector_is_a_row_error(duckdb_engine, server, data):
     server.answer = lambda call: {"data": data}

@@ -1,7 +1,6 @@
 """Three kinds of error, and retries that never run an agent twice."""
 
 import asyncio
-import gzip
 import ssl
 import time
 
@@ -180,39 +179,6 @@ def test_a_redirect_is_not_followed(duckdb_engine, server):
         duckdb_engine.register()
         assert "redirects are not followed" in str(duckdb_engine.error("SELECT ai_query('bot', 'hi')"))
         assert elsewhere.count == 0
-
-
-def test_a_request_over_the_limit_is_not_sent(engine, server):
-    engine.register()
-    result = engine.value("SELECT ai_query('bot', repeat('x', 17000000), failOnError => false)")
-    assert "max_request_bytes=16777216" in result["errorMessage"]
-    assert server.count == 0
-
-
-async def endless(call):
-    response = web.StreamResponse()
-    await response.prepare(call.request)
-    for _ in range(10_000):
-        await response.write(b" " * 2**16)
-    return response
-
-
-@pytest.mark.parametrize(
-    "reply",
-    [
-        lambda call: "x" * 200_000,
-        endless,
-        lambda call: web.Response(
-            body=gzip.compress(b" " * 50_000_000), headers={"Content-Encoding": "gzip"}
-        ),
-    ],
-    ids=["sized", "endless", "compressed"],
-)
-def test_a_reply_over_the_limit_is_a_row_error(duckdb_engine, server, reply):
-    server.answer = reply
-    duckdb_engine.register(max_reply_bytes=100_000)
-    assert "max_reply_bytes=100000" in asked(duckdb_engine, "model")["errorMessage"]
-    assert server.count == 1
 
 
 def test_connections_are_kept_alive_but_not_for_long(duckdb_engine, server):

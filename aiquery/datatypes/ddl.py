@@ -126,7 +126,9 @@ class _Parser:
 
     def _limit(self, depth: int) -> None:
         if depth > self._max_nesting:
-            self._fail(f"it is nested more than {self._max_nesting} deep; flatten it or raise max_nesting")
+            self._fail(
+                f"it is nested more than {self._max_nesting} deep; flatten it or raise max_type_nesting"
+            )
 
     def _holding(self, type_: ResultType, *children: ResultType) -> ResultType:
         """Notes a type's height, since `[]` after it pushes all that it holds one level down."""

@@ -33,6 +33,13 @@ def _as_decimal(value: Any) -> Decimal | None:
     return None
 
 
+def _as_exact(value: Any, ddl: str) -> Decimal | None:
+    """In a reply's own JSON, an integer of more than 64 bits is decoded as a float."""
+    if type(value) is float and abs(value) >= 2**53:
+        raise Mismatch(f"{ddl} (with all its digits, which this float may have lost)", value)
+    return _as_decimal(value)
+
+
 class TextType(ResultType):
     arrow = pa.string()
     ddl = "STRING"
@@ -108,9 +115,7 @@ class IntegerType(ResultType):
         return {"type": "integer"}
 
     def canonical(self, value: Any) -> int:
-        if type(value) is float and abs(value) >= 2**53:
-            raise Mismatch(f"{self.ddl} (with all its digits, which this float may have lost)", value)
-        number = value if type(value) is int else _as_decimal(value)
+        number = value if type(value) is int else _as_exact(value, self.ddl)
         if number is not None and -self._limit <= number < self._limit and number == int(number):
             return int(number)
         raise Mismatch(f"{self.ddl} (a whole number from {-self._limit} to {self._limit - 1})", value)
@@ -146,7 +151,7 @@ class DecimalType(ResultType):
         return {"type": "number", "description": f"A number with {self._digits}"}
 
     def canonical(self, value: Any) -> str:
-        if (number := _as_decimal(value)) is not None:
+        if (number := _as_exact(value, self.ddl)) is not None:
             with suppress(ArithmeticError):
                 return format(self._exact.quantize(number, self._step), "zf")
         raise Mismatch(f"{self.ddl} ({self._digits})", value)

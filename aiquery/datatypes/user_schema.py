@@ -10,7 +10,7 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from aiquery.datatypes.answer_text import preview
-from aiquery.errors import RowError, SetupError
+from aiquery.errors import RowError, SetupError, excerpt
 
 
 class UserSchema:
@@ -40,13 +40,15 @@ class UserSchema:
         except (RecursionError, Unresolvable):
             raise RowError(f"The answer cannot be checked against the schema: {preview(value)}") from None
         if error is not None:
-            raise RowError(f"The answer does not fit the schema at {error.json_path}: {error.message[:300]}")
+            raise RowError(
+                f"The answer does not fit the schema at {excerpt(error.json_path)}: {excerpt(error.message, 300)}"
+            )
 
 
 def _check_parts(resource: Resource[Any], resolver: Any, levels_left: int) -> None:
     """Refuses deep nesting and dangling references before any answer is paid for."""
     if levels_left < 0:
-        raise SetupError("responseFormat's schema is nested too deep; flatten it or raise max_nesting.")
+        raise SetupError("responseFormat's schema is nested too deep; flatten it or raise max_type_nesting.")
     for keyword in ("$ref", "$dynamicRef"):
         if isinstance(resource.contents, dict) and keyword in resource.contents:
             resolver.lookup(resource.contents[keyword])

@@ -65,7 +65,8 @@ async def attempt(exchange: Exchange, request: Request) -> Reply:
                 return parse(reading.decode(event.data))
             if event.data == "[DONE]":
                 return parse(assemble(chunks))
-            chunks.append(reading.frame(event))
+            if chunk := reading.frame(event):
+                chunks.append(chunk)
     whole = assemble(chunks)
     if not is_finished(whole):
         raise OutcomeUnknown("The stream ended before the answer did.")

@@ -43,20 +43,23 @@ def _messages(deltas: list[Json]) -> list[Json]:
 
 def _choice(pieces: list[Json]) -> Json:
     deltas = [piece.get("delta") or {} for piece in pieces]
-    calls: dict[int, Json] = {}
+    calls: dict[int, list[Json]] = {}
     for part in (part for delta in deltas for part in delta.get("tool_calls") or ()):
-        empty = {"id": part.get("id"), "type": "function", "function": {"name": "", "arguments": ""}}
-        function = calls.setdefault(part.get("index", 0), empty)["function"]
-        for key in function:
-            function[key] += (part.get("function") or {}).get(key) or ""
+        calls.setdefault(part.get("index", 0), []).append(part)
     message = {
         "role": "assistant",
         "content": _text(deltas),
         "refusal": "".join(delta.get("refusal") or "" for delta in deltas),
-        "tool_calls": list(calls.values()),
+        "tool_calls": [_tool_call(parts) for parts in calls.values()],
     }
     reasons = [piece["finish_reason"] for piece in pieces if piece.get("finish_reason")]
     return {"message": message, "finish_reason": reasons[-1] if reasons else None}
+
+
+def _tool_call(parts: list[Json]) -> Json:
+    pieces = [part.get("function") or {} for part in parts]
+    function = {key: "".join(piece.get(key) or "" for piece in pieces) for key in ("name", "arguments")}
+    return {"id": parts[0].get("id"), "type": "function", "function": function}
 
 
 def _text(deltas: list[Json]) -> str:

@@ -4,6 +4,8 @@ import base64
 import struct
 from typing import Any
 
+import numpy as np
+
 from aiquery.errors import RowError
 from aiquery.protocols import reading, writing
 from aiquery.protocols.base import Exchange, Json, Protocol, Reply, Request
@@ -27,16 +29,18 @@ def parse(body: Any, count: int) -> Reply:
 
 def _packed(vector: Any) -> bytes:
     try:
-        packed = (
-            base64.b64decode(vector, validate=True)
-            if isinstance(vector, str)
-            else struct.pack(f"<{len(vector)}f", *vector)
-        )
+        packed = _from_base64(vector) if isinstance(vector, str) else struct.pack(f"<{len(vector)}f", *vector)
     except (struct.error, OverflowError):
         packed = b""
-    if not packed or len(packed) % 4:
+    if not packed:
         raise RowError("The reply holds an embedding that is not a list of numbers.")
     return packed
+
+
+def _from_base64(text: str) -> bytes:
+    """Unlike JSON, these bytes can hold NaN and infinity."""
+    packed = base64.b64decode(text, validate=True)
+    return packed if np.isfinite(np.frombuffer(packed, "<f4")).all() else b""
 
 
 def floats_of(prediction: bytes) -> list[float]:

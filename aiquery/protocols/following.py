@@ -4,6 +4,7 @@ from collections.abc import Container
 
 from aiquery.errors import RowError, excerpt
 from aiquery.protocols.base import Exchange, Json, NotTaken, OutcomeUnknown, Refused
+from aiquery.protocols.reading import json_text
 
 
 class Forgotten(RowError):
@@ -25,7 +26,7 @@ async def look_up(exchange: Exchange, path: str, headers: Json | None) -> Json:
             ) from None
         raise OutcomeUnknown(str(error), status=status) from None
     if not isinstance(run, dict) or not (isinstance(run.get("status"), str) or "output" in run):
-        raise OutcomeUnknown(f"The reply is not the state of a run: {excerpt(run)}", status=200)
+        raise OutcomeUnknown(f"The reply is not the state of a run: {excerpt(json_text(run))}", status=200)
     return run
 
 

@@ -26,7 +26,7 @@ def reader(parse: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any,
     def guarded(body: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
             parsed = parse(body, *args, **kwargs)
-        except (AttributeError, LookupError, TypeError, ValueError):
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
             raise RowError(
                 f"The reply does not have this protocol's shape: {excerpt(json_text(body))}. "
                 "Check the endpoint's protocol."

@@ -46,6 +46,7 @@ REPLIES = {
         {"status": "completed", "output": paused("refund")},
     ],
 }
+REPLIES["supervisor"] = REPLIES["responses"]
 FRAMES = {
     "chat": [
         [chunk("a"), chunk("b", "stop") | EXTRAS],
@@ -58,6 +59,7 @@ FRAMES = {
     ],
     "invocations": [[{"type": "run.started"}, {"type": "run.completed"}]],
 }
+FRAMES["supervisor"] = FRAMES["responses"]
 PARSERS = {
     "chat": chat.parse,
     "completions": completions.parse,
@@ -114,7 +116,7 @@ def damaged(value, chance, replacement):
 
 
 def encoded(value, chance):
-    depth = chance.choice([250, 254, 900, 5000])
+    depth = chance.choice([250, 254, 900, 1010, 5000])
     return json.dumps(value).replace(f'"{DEEP}"', '{"error":' * depth + "1" + "}" * depth).encode()
 
 
@@ -137,6 +139,7 @@ def any_stream(protocol, chance):
 
 def assert_values_or_errors(duck, server, protocol, mode):
     endpoint = {"url": server.url, "protocol": protocol, "mode": mode, "batch_size": 1}
+    endpoint |= {"model": "small"} if protocol == "supervisor" else {}
     duck.register({"any": endpoint}, trace_destination="main.agents.support", approve=["refund"], max_turns=2)
     calls = duck.column("SELECT ai_invoke('any', 'q' || i) FROM range(250) t(i)")
     for call in calls:
@@ -164,6 +167,32 @@ def test_a_parser_gives_a_reply_or_a_row_error(protocol, chance, replacement):
 def test_any_body(duck, server, protocol):
     server.answer = lambda call: any_body(protocol, random.Random(call.number))
     assert_values_or_errors(duck, server, protocol, "sync")
+
+
+@pytest.mark.parametrize("protocol", ["responses", "invocations"])
+def test_any_state_of_a_background_run(duck, server, protocol):
+    def answer(call):
+        if call.body:
+            return {"id": "run", "status": "queued"}
+        return any_body(protocol, random.Random(call.number))
+
+    server.answer = answer
+    assert_values_or_errors(duck, server, protocol, "background")
+
+
+@pytest.mark.parametrize("protocol", PARSERS)
+def test_deep_nesting_in_any_place(duck, server, protocol):
+    """Past 1,024 levels the decoder refuses a body. Just under that, Python's own recursion gives out."""
+    bodies = []
+    for reply in copy.deepcopy(REPLIES[protocol]):
+        holder = [reply | {"status": reply.get("status")}]
+        for container, key in list(places(holder)):
+            kept, container[key] = container[key], DEEP
+            bodies.append(json.dumps(holder[0]).replace(f'"{DEEP}"', "[" * 1010 + "]" * 1010))
+            container[key] = kept
+    server.answer = lambda call: web.Response(text=bodies[call.number % len(bodies)])
+    duck.register({"any": {"url": server.url, "protocol": protocol, "mode": "sync", "batch_size": 1}})
+    assert all(duck.column(f"SELECT ai_invoke('any', 'q' || i).errorMessage FROM range({len(bodies)}) t(i)"))
 
 
 @pytest.mark.parametrize("protocol", FRAMES)
