@@ -10,7 +10,7 @@ from tracing_tables.destination import Destination
 from tracing_tables.dialects import DUCKDB
 from tracing_tables.folders import EMPTY_FILE, Folders, Warehouse, draft_of, existing, sync
 from tracing_tables.schema import TABLES
-from tracing_tables.storage import ParquetWriter, finish_merge, open_tables
+from tracing_tables.storage import ParquetWriter, finish_merges, maintaining, open_tables
 
 _TARGET_BYTES = 128 * 2**20
 
@@ -33,8 +33,8 @@ def compact(warehouse: Warehouse, destination: Destination | None = None) -> lis
     merged = []
     for found, folders in existing(warehouse, destination):
         open_tables(folders)
-        with folders.maintenance_lock(), closing(ParquetWriter()) as parquet:
-            _clear_killed_merges(folders)
+        with maintaining(folders), closing(ParquetWriter()) as parquet:
+            _remove_killed_drafts(folders)
             for table in TABLES:
                 groups = [group for group in _groups(_small_files(folders, table)) if len(group) > 1]
                 for group in groups:
@@ -44,10 +44,7 @@ def compact(warehouse: Warehouse, destination: Destination | None = None) -> lis
     return merged
 
 
-def _clear_killed_merges(folders: Folders) -> None:
-    # One may have been killed while we waited for the lock.
-    for merge in folders.spool.glob("*.merge"):
-        finish_merge(folders, merge)
+def _remove_killed_drafts(folders: Folders) -> None:
     for folder in (folders.spool, *map(folders.table, TABLES)):
         for draft in folder.glob(".merged-*.tmp"):
             draft.unlink()
@@ -80,4 +77,4 @@ def _merge(folders: Folders, table: str, files: list[Path], parquet: ParquetWrit
     plan.write_text("\n".join(file.name for file in files))
     sync(plan)
     plan.replace(merge)  # from here on, the merge will be finished even if we are killed
-    finish_merge(folders, merge)
+    finish_merges(folders)

@@ -1,14 +1,16 @@
 """Sends spans to an OTLP collector from a thread of its own."""
 
-import importlib
+import ipaddress
 import random
+import re
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from http.client import HTTPException
 from urllib.error import HTTPError, URLError
 from urllib.parse import urlsplit
-from urllib.request import HTTPRedirectHandler, Request, build_opener
+from urllib.request import HTTPRedirectHandler, ProxyHandler, Request, build_opener
 
 _MAX_WAITING_BYTES = 64 * 2**20
 # MLflow takes up to 10,000 spans a request, but needs longer for them than a request may last.
@@ -18,6 +20,7 @@ _REQUEST_SECONDS = 30
 _RETRY_SECONDS = (0.25, 1.0, 4.0)
 # After any other failure the spans may have been stored, and sending them again could double them.
 _NOT_TAKEN = (429, 503)
+_WEB_PAGE = re.compile(rb"\s*<(!doctype|html)", re.IGNORECASE)
 _HINTS = {
     3: "Redirects are not followed, so give the final address",
     4: "Check the address, the headers and the credentials, and that the tables or the experiment exist",
@@ -57,12 +60,15 @@ class OtlpExporter:
                 "such as http://127.0.0.1:4318/v1/traces. Give credentials as headers."
             )
         try:
-            self._otlp = importlib.import_module("tracing_tables.otlp")
+            from tracing_tables import otlp
         except ImportError as error:
-            raise ImportError("Exporting traces needs an extra: pip install 'aiquery[otlp]'") from error
+            raise ImportError('Exporting traces needs an extra: pip install ".[otlp]"') from error
+        self._otlp = otlp
         self._url, self._host, self._headers = url, address.netloc, headers
         self._drain_seconds = drain_seconds
-        self._opener = build_opener(_NoRedirects)
+        self._opener = build_opener(
+            _NoRedirects, ProxyHandler({} if _is_loopback(address.hostname) else None)
+        )
         self._on_error: Callable[[str], object] | None = None
         self._lock = threading.Lock()
         self._waiting: deque[bytes] = deque()
@@ -119,7 +125,7 @@ class OtlpExporter:
     def _deliver(self, body: bytes, count: int) -> None:
         for delay in (*_RETRY_SECONDS, None):
             try:
-                rejected = self._otlp.rejected_spans(self._post(body))
+                rejected = self._otlp.rejected_spans(self._post(body), count)
             except _Failure as failure:
                 # A collector that has failed this way before is not worth holding up the exit for.
                 hopeless = self._closing.is_set() and str(failure) in self._reported
@@ -135,15 +141,18 @@ class OtlpExporter:
         request = Request(self._url, body, {**self._headers(), "Content-Type": "application/x-protobuf"})
         try:
             with self._opener.open(request, timeout=_REQUEST_SECONDS) as reply:
-                return bytes(reply.read(2**16))
+                receipt = bytes(reply.read(2**16))
         except HTTPError as error:
             error.close()
             cause = f"it answered HTTP {error.code}. {_HINTS.get(error.code // 100, _HINTS[5])}"
             raise _Failure(cause, retry=error.code in _NOT_TAKEN) from None
         except URLError as error:
             raise _Failure(f"it could not be reached ({error.reason})", retry=True) from None
-        except OSError as error:
+        except (OSError, HTTPException) as error:
             raise _Failure(f"it gave no answer ({type(error).__name__})") from None
+        if _WEB_PAGE.match(receipt):
+            raise _Failure("it answered with a web page. Check the address and the credentials")
+        return receipt
 
     def _report_cause(self, cause: str) -> None:
         with self._lock:
@@ -156,3 +165,10 @@ class OtlpExporter:
         if self._on_error is not None:
             with suppress(Exception):
                 self._on_error(f"{message} The local trace tables are complete.")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -6,7 +6,7 @@
         <writer>.lock                   held for as long as the writer lives
         <writer>-<n>.<table>.jsonl      a segment, which becomes <writer>-<n>.parquet
         <name>.<table>.merge            the files that <name>.parquet replaces
-        maintenance                     locked to create, recover or compact
+        maintenance                     locked to create, recover, compact or read traces
 """
 
 import os

@@ -37,12 +37,13 @@ def requests(lines: Iterable[bytes]) -> Iterator[tuple[bytes, int]]:
     yield _request(spans), len(spans)
 
 
-def rejected_spans(reply: bytes) -> int:
-    """How many spans a successful reply says that the server did not keep."""
+def rejected_spans(reply: bytes, sent: int) -> int:
+    """How many of the spans a successful reply says that the server did not keep."""
     try:
-        return int(ExportTraceServiceResponse.FromString(reply).partial_success.rejected_spans)
+        rejected = int(ExportTraceServiceResponse.FromString(reply).partial_success.rejected_spans)
     except DecodeError:
         return 0
+    return min(max(rejected, 0), sent)
 
 
 def _request(spans: list[Span]) -> bytes:

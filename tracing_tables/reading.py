@@ -1,6 +1,8 @@
 """Reads traces back as spans."""
 
+import os
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import orjson
@@ -9,7 +11,7 @@ from tracing_tables.destination import Destination
 from tracing_tables.folders import Warehouse, existing
 from tracing_tables.records import Event, Span, exception_type
 from tracing_tables.schema import SPANS
-from tracing_tables.storage import recover
+from tracing_tables.storage import maintaining, recover
 
 _COLUMNS = [
     *("trace_id", "span_id", "parent_span_id", "name", "kind"),
@@ -32,10 +34,11 @@ def read_traces(
     traces: dict[str, list[Span]] = {}
     for _, folders in existing(warehouse, destination):
         recover(folders)
-        if files := [str(file) for file in folders.table(SPANS).glob("*.parquet")]:
-            for batch in ds.dataset(files, format="parquet").to_batches(columns=_COLUMNS, filter=wanted):
-                for row in batch.to_pylist():
-                    traces.setdefault(row["trace_id"], []).append(_span(row))
+        with maintaining(folders) if os.access(folders.spool, os.W_OK) else nullcontext():
+            files = [str(file) for file in folders.table(SPANS).glob("*.parquet")]
+            found = ds.dataset(files, format="parquet").to_table(_COLUMNS, wanted) if files else pa.table({})
+        for row in found.to_pylist():
+            traces.setdefault(row["trace_id"], []).append(_span(row))
     for spans in traces.values():
         spans.sort(key=lambda span: span.start_ns)
     return traces

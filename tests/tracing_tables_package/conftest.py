@@ -1,7 +1,9 @@
 import pytest
+from hypothesis import given, settings
 
 from tests.tracing_tables_package.samples import SUPPORT
-from tracing_tables import expose_duckdb, expose_spark
+from tests.tracing_tables_package.strategies import any_traces
+from tracing_tables import expose_duckdb, expose_spark, spans_from_mlflow
 
 
 class DuckDB:
@@ -41,3 +43,18 @@ def engine(request):
     if request.param == "duckdb":
         return DuckDB(request.getfixturevalue("con"))
     return Spark(request.getfixturevalue("spark"))
+
+
+@pytest.fixture(scope="session")
+def odd_spans():
+    """The spans of many arbitrary traces, in one trace of ours."""
+    spans = []
+
+    @settings(max_examples=200)
+    @given(any_traces)
+    def gather(trace):
+        spans.extend(spans_from_mlflow(trace, "a" * 32, "b" * 16))
+
+    gather()
+    assert len(spans) > 50
+    return spans

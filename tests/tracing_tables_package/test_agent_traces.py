@@ -1,11 +1,11 @@
 import json
 
 from hypothesis import given
-from hypothesis import strategies as st
 from rich.console import Console
 
-from tests.tracing_tables_package.samples import span, start_python
-from tracing_tables import spans_from_mlflow, waterfall
+from tests.tracing_tables_package.samples import span, start_python, write
+from tests.tracing_tables_package.strategies import any_traces
+from tracing_tables import read_traces, spans_from_mlflow, waterfall
 
 AGENT = """
 import mlflow, json
@@ -30,25 +30,31 @@ def test_a_real_mlflow_trace_is_grafted(tmp_path):
     assert (root.error, tool.error_type) == (None, "ZeroDivisionError")
 
 
-JUNK = st.recursive(
-    st.none() | st.integers() | st.floats() | st.text(max_size=3),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["code", "name"]), inner),
-    max_leaves=4,
-)
-IDS = st.sampled_from("abc") | JUNK
-SPANS = st.fixed_dictionaries(
-    {"span_id": IDS, "parent_span_id": IDS, "start_time_unix_nano": st.just(1) | JUNK},
-    optional=dict.fromkeys(["name", "kind", "end_time_unix_nano", "attributes", "events", "status"], JUNK),
-)
-
-
-@given(JUNK | st.lists(SPANS | JUNK, max_size=5).map(lambda spans: {"data": {"spans": spans}}))
+@given(any_traces)
 def test_any_input_gives_a_tree_under_our_span(trace):
     parents = {span.span_id: span.parent_span_id for span in spans_from_mlflow(trace, "t", "ours")}
     for span_id in parents:
         for _ in parents:
             span_id = parents.get(span_id, span_id)
         assert span_id == "ours"
+
+
+def test_any_trace_can_be_stored_queried_read_back_and_drawn(engine, tmp_path, odd_spans):
+    write(tmp_path, odd_spans)
+    engine.expose(tmp_path)
+    as_text = ", ".join(
+        f"count(CAST({name} AS STRING)) AS {name}" for name in ("attributes", "events", "time")
+    )
+    (counts,) = engine.rows(f"SELECT {as_text} FROM main.agents.support_otel_spans")
+    assert set(counts.values()) == {len(odd_spans)}
+    assert engine.rows("SELECT count(CAST(spans AS STRING)) AS n FROM main.agents.support_trace_unified") == [
+        {"n": 1}
+    ]
+    (stored,) = read_traces(tmp_path, ["a" * 32]).values()
+    assert sorted(span.span_id for span in stored) == sorted(span.span_id for span in odd_spans)
+    with (console := Console(width=100)).capture() as capture:
+        console.print(waterfall(stored))
+    assert capture.get().count(" ms") >= len(stored)
 
 
 def test_the_waterfall_keeps_text_as_text():

@@ -2,10 +2,15 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from hypothesis import given
+from hypothesis import strategies as st
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
 
 from tests.tracing_tables_package.samples import SUPPORT, call, span
-from tracing_tables import OtlpExporter, TraceWriter, read_traces
+from tracing_tables import OtlpExporter, TraceWriter, otlp, read_traces
 
 
 class Collector(BaseHTTPRequestHandler):
@@ -15,6 +20,7 @@ class Collector(BaseHTTPRequestHandler):
         self.send_response(self.server.statuses.pop(0) if self.server.statuses else 200)
         self.send_header("Location", "/elsewhere")
         self.end_headers()
+        self.wfile.write(self.server.reply)
 
     do_GET = do_POST
 
@@ -23,6 +29,7 @@ class Collector(BaseHTTPRequestHandler):
 def collector():
     with ThreadingHTTPServer(("127.0.0.1", 0), Collector) as server:
         server.bodies, server.statuses, server.may_answer = [], [], threading.Event()
+        server.reply = b""
         server.url = f"http://127.0.0.1:{server.server_port}/v1/traces"
         server.may_answer.set()
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -39,11 +46,59 @@ def export(warehouse, records, *arguments, **options):
     return "\n".join(errors)
 
 
+def received(collector):
+    requests = map(ExportTraceServiceRequest.FromString, collector.bodies)
+    return [span for request in requests for span in request.resource_spans[0].scope_spans[0].spans]
+
+
+def large_spans():
+    """Enough for two requests."""
+    return [span({"text": "x" * 900_000}) for _ in range(12)]
+
+
+def test_any_trace_arrives_whole(collector, tmp_path, odd_spans):
+    assert not export(tmp_path, odd_spans, collector.url)
+    assert [span.span_id.hex() for span in received(collector)] == [span.span_id for span in odd_spans]
+
+
+@given(st.binary(max_size=8), st.sampled_from([b"", b"\n\x02\x08"]))
+def test_any_receipt_gives_a_count(rest, start):
+    assert 0 <= otlp.rejected_spans(start + rest, 5) <= 5
+
+
+def test_a_collector_on_this_machine_is_not_reached_through_a_proxy(collector, server, tmp_path, monkeypatch):
+    monkeypatch.setenv("http_proxy", server.url)
+    monkeypatch.setenv("no_proxy", "")
+    assert not export(tmp_path, call(), collector.url)
+    assert len(received(collector)) == 2
+
+
+def test_a_web_page_is_no_receipt(collector, tmp_path):
+    collector.reply = b"\n<!DOCTYPE html><p>Sign in"
+    errors = export(tmp_path, call(), collector.url)
+    assert "web page" in errors and "2 of 2 spans" in errors
+
+
+@pytest.mark.parametrize(("rejected", "missing"), [(1, "1 of 2"), (99, "2 of 2"), (-1, "")])
+def test_rejected_spans_are_counted(collector, tmp_path, rejected, missing):
+    collector.reply = ExportTraceServiceResponse(
+        partial_success={"rejected_spans": rejected}
+    ).SerializeToString()
+    last_report = export(tmp_path, call(), collector.url).rpartition("\n")[2]
+    assert last_report.partition(" spans were not")[0] == missing
+
+
+def test_a_garbled_reply_neither_repeats_a_request_nor_drops_the_next(collector, tmp_path):
+    collector.statuses = [9999]
+    assert "9 of 12 spans" in export(tmp_path, large_spans(), collector.url)
+    assert len(received(collector)) == 12
+
+
 def test_requests_are_split_and_retried(collector, tmp_path):
     collector.statuses = [503]
-    assert not export(tmp_path, [span({"text": "x" * 900_000}) for _ in range(12)], collector.url)
-    requests = [ExportTraceServiceRequest.FromString(body) for body in collector.bodies[1:]]
-    assert sum(len(request.resource_spans[0].scope_spans[0].spans) for request in requests) == 12
+    assert not export(tmp_path, large_spans(), collector.url)
+    del collector.bodies[0]
+    assert len(received(collector)) == 12
     assert max(map(len, collector.bodies)) < 9 * 2**20
 
 

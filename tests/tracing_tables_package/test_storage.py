@@ -1,3 +1,4 @@
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import duckdb
@@ -76,6 +77,50 @@ def test_a_killed_writer_is_recovered_once_even_if_the_recovery_is_killed(con, t
     assert not survives(DIE_AT_STEP + "read_traces(warehouse, [])", tmp_path, 1)
     assert counts(con, tmp_path) == (2, 2)
     assert con.sql("SELECT count(*) FROM main.agents.support_otel_annotations").fetchall()[0] == (3,)
+
+
+def test_a_damaged_spool_costs_only_the_damaged_lines(con, tmp_path):
+    """As a power cut leaves it: with lines that are cut short, or that run into zeros."""
+    code = "w = TraceWriter(warehouse, SUPPORT); w.append([call()[0] for _ in range(300)]); os._exit(9)"
+    assert not survives(code, tmp_path)
+    (segment,) = tmp_path.rglob("*.otel_spans.jsonl")
+    chance, lines = random.Random(1), segment.read_bytes().strip().splitlines()
+    for number in range(0, len(lines), 2):
+        ending = chance.choice([b"", b"\0" * 50, b"\xf0\x9f"])
+        lines[number] = lines[number][: chance.randrange(len(lines[number]))] + ending
+    segment.write_bytes(b"\n".join([*lines, b"\0" * 34 * 2**20]))
+    assert counts(con, tmp_path) == (150, 150)
+
+
+def test_a_full_disk_is_an_os_error_that_costs_no_span(con, tmp_path):
+    for _ in range(2):
+        write(tmp_path, [span()])
+    code = """
+import contextlib, resource
+writer = TraceWriter(warehouse, SUPPORT)
+writer.append([span()])
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, -1))
+for step in (writer.flush, lambda: compact(warehouse)):
+    with contextlib.suppress(OSError):
+        step()
+        sys.exit("there was room")
+os._exit(0)
+"""
+    assert survives(code, tmp_path)
+    assert not list(tmp_path.rglob("*.tmp"))
+    assert counts(con, tmp_path) == (3, 3)
+
+
+def test_compaction_beside_writers_and_readers_loses_and_doubles_nothing(con, tmp_path):
+    write(tmp_path, first := [span()])
+    code = "with TraceWriter(warehouse, SUPPORT) as w:\n for _ in range(40): w.append([span()]); w.flush()"
+    with start_python(code, tmp_path) as writer, ThreadPoolExecutor() as pool:
+        while writer.poll() is None:
+            merging = pool.submit(compact, tmp_path)
+            while not merging.done():
+                assert read_traces(tmp_path, [first[0].trace_id]) == {first[0].trace_id: first}
+            merging.result()
+    assert counts(con, tmp_path) == (41, 41)
 
 
 def test_compaction_killed_at_each_step_loses_and_doubles_nothing(con, tmp_path):
