@@ -8,10 +8,13 @@ from pathlib import Path
 
 import duckdb
 import pytest
+import typer
 
 import aiquery
 from aiquery.cli import app
 from aiquery.functions import SIGNATURES
+from aiquery.functions.results import Invocation
+from aiquery.settings import McpServer, Server
 from tests.servers.counting import echo
 
 ROOT = Path(__file__).parent.parent
@@ -92,11 +95,50 @@ def test_links_lead_somewhere(page):
             ]
 
 
-def test_every_function_setting_and_command_is_in_the_reference():
-    sql, settings, cli = ((ROOT / "docs" / f"{name}.md").read_text() for name in ("sql", "settings", "cli"))
-    assert [name for name in SIGNATURES if f"`{name}(" not in sql] == []
-    assert [p.name for p in SIGNATURES["ai_query"].parameters if f"`{p.name}`" not in sql] == ["_run"]
-    fields = [*aiquery.Settings.model_fields, *aiquery.Endpoint.model_fields]
-    assert [name for name in fields if f"`{name}`" not in settings] == []
-    commands = [command.name or command.callback.__name__ for command in app.registered_commands]
-    assert [name for name in commands if f"`aiquery {name}" not in cli] == []
+def section(page, heading):
+    """The text from that heading to the next, or nothing."""
+    parts = re.split(r"^#+ ", (ROOT / "docs" / f"{page}.md").read_text(), flags=re.M)
+    return next((part for part in parts if part.startswith(heading)), "")
+
+
+def listed(text):
+    """What stands in backticks in the first column of its tables."""
+    return {name for cell in re.findall(r"^\| (.*?) \|", text, re.M) for name in re.findall("`(.*?)`", cell)}
+
+
+def test_the_reference_has_every_function_and_argument_and_no_other():
+    arguments = {name: [p.name for p in s.parameters if p.name != "_run"] for name, s in SIGNATURES.items()}
+    assert (
+        listed(section("sql", "`ai_query(")) == {*arguments.pop("ai_query")} == {*arguments.pop("ai_invoke")}
+    )
+    assert listed(section("sql", "`ai_invoke(")) == set(Invocation.type.names)
+    conversation = re.findall(r"`(\w+)`", section("sql", "`ai_conversation("))
+    assert ["endpoint", "turns", *conversation] == arguments.pop("ai_conversation")
+
+    tasks = section("sql", "Task functions")
+    options = re.findall(r"`(\w+)(?:`| =>)", tasks.partition("|")[0].replace("`default_endpoint`", ""))
+    calls = [re.findall(r"\w+", call) for call in listed(tasks)]
+    assert {name: list(dict.fromkeys([*own, *options])) for name, *own in calls} == arguments
+
+
+def test_the_reference_has_every_setting_and_no_other():
+    settings = listed(section("settings", "The registration") + section("settings", "Limits"))
+    assert settings == aiquery.Settings.model_fields.keys()
+    assert (
+        listed(section("settings", "Endpoints").partition("| Key")[2]) == aiquery.Endpoint.model_fields.keys()
+    )
+    tables = re.findall(r"^\| Key.*?\n\n", (ROOT / "docs" / "supervisor.md").read_text(), re.M | re.S)
+    keys = [{key for key in listed(table) if not key.startswith(("-", "["))} for table in tables]
+    assert keys == [McpServer.model_fields.keys(), Server.model_fields.keys()]
+
+
+def test_the_reference_has_every_command_and_option_and_no_other():
+    rows = re.findall(r"^\| `aiquery (\w+)(.*)", section("cli", "The command line"), re.M)
+    texts = {name: " ".join([row, *listed(section("cli", f"`aiquery {name}`"))]) for name, row in rows}
+    documented = {
+        name: {"--config", *re.findall(r"(?<![\w-])--?[a-z][a-z-]*", text)} for name, text in texts.items()
+    }
+    assert documented == {
+        name: {option for parameter in command.params for option in parameter.opts if option.startswith("-")}
+        for name, command in typer.main.get_command(app).commands.items()
+    }
