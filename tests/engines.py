@@ -1,9 +1,19 @@
 """One face for both engines, so that each behaviour is tested once."""
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import aiquery
+
+
+def everything_in(folder):
+    """The text of all files. Parquet is compressed, so a search of its bytes would miss things."""
+    return "".join(
+        str(pq.read_table(file).to_pylist()) if file.suffix == ".parquet" else file.read_text("latin-1")
+        for file in folder.rglob("*")
+        if file.is_file()
+    )
 
 
 class Engine:
@@ -83,8 +93,6 @@ class Spark(Engine):
 
     def table(self, name, columns, partitions=2):
         """Files, as Spark's optimizer would evaluate part of a query over a local table."""
-        import pyarrow.parquet as pq
-
         table, folder = pa.table(columns), self.folder / f"{name}-{len(list(self.folder.iterdir()))}"
         folder.mkdir()
         size = max(1, -(-len(table) // partitions))

@@ -131,7 +131,7 @@ NO_VALUES = {
 }
 
 
-@pytest.mark.parametrize("return_type", ["STRING", "BOOLEAN"])
+@pytest.mark.parametrize("return_type", ["STRING", "BOOLEAN", "INT", "STRUCT<a: INT>"])
 def test_an_answer_that_is_none_is_never_a_value(engine, server, return_type):
     server.answer = lambda call: NO_VALUES[call.text][0] or status(200, "<html>Sign in</html>")
     engine.register()
@@ -141,6 +141,15 @@ def test_an_answer_that_is_none_is_never_a_value(engine, server, return_type):
     for case, result in rows:
         assert result["result"] is None
         assert NO_VALUES[case][1] in result["errorMessage"]
+
+
+def test_a_gateways_page_is_a_readable_row_error(engine, server):
+    server.answer = UNKNOWN_OUTCOMES["HTML 502"]
+    engine.register(max_attempts=2)
+    assert asked(engine, "model", ", 'BOOLEAN'") == {
+        "result": None,
+        "errorMessage": "HTTP 502: <html> <h1>Bad Gateway</h1></html>. Gave up after 2 attempts.",
+    }
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,13 @@ def test_using_a_result_again_costs_nothing(engine, server, endpoint):
     engine.questions(100)
     call = f"ai_query('{endpoint}', q, failOnError => false)"
     inner = f"SELECT id, {call} AS r FROM t"
+    unnested = f"unnest({call})" if engine.name == "duckdb" else f"inline(array({call}))"
     for query in [
         f"SELECT r.result FROM ({inner}) WHERE r.errorMessage IS NULL",
         f"WITH asked AS ({inner}) SELECT r.result FROM asked WHERE r.errorMessage IS NULL",
         f"SELECT r.* FROM ({inner})",
         f"{inner} ORDER BY r",
+        f"SELECT {unnested} FROM t",
         f"SELECT r.result, count(*) FROM ({inner}) GROUP BY 1 ORDER BY 1",
         f"SELECT {call}.result, {call}.errorMessage FROM t",
         f"SELECT CASE ai_query('{endpoint}', q) WHEN 'a' THEN 1 WHEN 'b' THEN 2 ELSE 3 END FROM t",
@@ -208,3 +210,15 @@ def test_a_limit_bounds_the_calls(engine, server):
     assert len(engine.fetch("SELECT ai_query('bot', q) FROM t LIMIT 5")) == 5
     engine.ai.close()
     assert server.count <= 6 + 20 * 8
+
+
+@pytest.mark.parametrize(("endpoint", "most"), [("model", 6), ("bot", 20 * 8)])
+def test_showing_five_rows_bounds_the_calls(engine, server, capsys, endpoint, most):
+    server.delay = 0.05
+    ai = engine.register(max_concurrency=8)
+    engine.questions(100_000)
+    frame = engine.connection.sql(f"SELECT ai_query('{endpoint}', q) FROM t")
+    frame.show(5) if engine.name == "spark" else frame.limit(5).show()
+    ai.close()
+    assert capsys.readouterr().out.count("echo: ") == 5
+    assert server.count <= most

@@ -30,6 +30,12 @@ def test_sends_only_what_the_user_wrote(engine, server):
     }
 
 
+def test_a_server_may_refuse_any_temperature(engine, server):
+    server.answer = lambda call: status(400) if "temperature" in call.body else "mixed"
+    engine.register(default_endpoint="model")
+    assert engine.rows("SELECT ai_query('model', 'hi'), ai_analyze_sentiment('hi')") == [("mixed", "mixed")]
+
+
 def test_every_argument_may_be_named_in_any_case(engine, server):
     engine.register()
     parameters = engine.struct(max_tokens=100, temperature=0.0, stop=engine.array("'x'"))
@@ -74,6 +80,31 @@ def test_text_stays_text(engine):
         "SELECT q, ai_query('bot', q), ai_query('model', q, failOnError => false).result FROM t"
     )
     assert sorted(rows) == sorted((text, f"echo: {text}", f"echo: {text}") for text in AWKWARD)
+
+
+def test_labels_stay_text(engine, server):
+    server.answer = lambda call: json.dumps({"value": AWKWARD[int(call.text[-1])]})
+    engine.register(default_endpoint="model")
+    engine.table("t", {"q": [str(i) for i in range(len(AWKWARD))], "labels": [AWKWARD] * len(AWKWARD)})
+    assert engine.column("SELECT ai_classify(q, labels) FROM t ORDER BY q") == AWKWARD
+
+
+def test_run_names_and_row_keys_stay_text_in_the_traces(engine):
+    ai = engine.register(trace_destination="main.agents.support")
+    engine.table("t", {"q": AWKWARD})
+    name = " ".join(filter(str.isprintable, AWKWARD))
+    with ai.run(name):
+        engine.rows("SELECT ai_query('bot', 'hi', rowKey => q) FROM t")
+    assert sorted(engine.rows("SELECT run, row_key FROM ai_calls")) == sorted(
+        (name, text) for text in AWKWARD
+    )
+
+
+@pytest.mark.parametrize("text", [*AWKWARD, "c/../../d"])
+def test_a_trace_destination_that_is_no_plain_name_is_refused(engine, text):
+    with pytest.raises(aiquery.SetupError, match="trace_destination"):
+        engine.register(trace_destination=f"a.b.{text}")
+    assert not (engine.folder / "warehouse").exists()
 
 
 def test_a_null_request_gives_null_and_no_call(engine, server):
@@ -122,11 +153,12 @@ def test_a_prefix_renames_the_functions(engine):
 
 
 def test_registering_again_replaces_the_endpoints(engine, server):
-    engine.register()
-    engine.value("SELECT ai_query('model', 'hi')")
-    engine.register(endpoints={"model": {"model": "large"}})
-    engine.value("SELECT ai_query('model', 'hi')")
-    assert [call.body["model"] for call in server.received] == ["small", "large"]
+    """Spark's workers outlive a registration, and serve the next."""
+    models = [f"version {number}" for number in range(10)]
+    for model in models:
+        engine.register(endpoints={"model": {"model": model}})
+        engine.value("SELECT ai_query('model', 'hi')")
+    assert [call.body["model"] for call in server.received] == models
 
 
 def test_works_inside_a_running_event_loop_and_for_the_tenth_time(engine):

@@ -6,6 +6,7 @@ import sqlite3
 import threading
 import time
 
+import pyarrow.parquet as pq
 import pytest
 
 import aiquery
@@ -32,6 +33,9 @@ def test_a_named_run_pays_once_across_statements_and_registrations(engine, serve
         assert run.reused == 0
         engine.connection.sql(query).show()
         assert engine.value(f"SELECT count(r) FROM ({query})") == 50
+        frame, file = engine.connection.sql(query), str(engine.folder / "written")
+        frame.write.parquet(file) if engine.name == "spark" else frame.write_parquet(file)
+        assert sorted(tuple(row.values()) for row in pq.read_table(file).to_pylist()) == sorted(first)
     with engine.register().run(run.name) as run:
         assert engine.rows(query) == first
     assert (server.count, run.reused) == (50, 50)
@@ -48,6 +52,10 @@ def test_a_run_resumes_under_another_partitioning(engine, server):
         first = engine.rows(QUERY)
         engine.questions(60, distinct=7, partitions=5)
         assert sorted(engine.rows(QUERY)) == sorted(first)
+        shuffled = (
+            "/*+ REPARTITION(3) */ * FROM t" if engine.name == "spark" else "* FROM t ORDER BY hash(id)"
+        )
+        assert sorted(engine.rows(f"SELECT q, ai_query('bot', q) FROM (SELECT {shuffled})")) == sorted(first)
     assert server.count == len(set(first)) == 60
 
 
@@ -233,8 +241,8 @@ def test_only_generated_runs_expire(duckdb_engine, server, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["", " ", "two\nlines", "nul\x00", "x" * 201, None])
-def test_a_run_needs_a_name_that_can_be_shown(duckdb_engine, name):
-    with pytest.raises(aiquery.SetupError, match="run's name"), duckdb_engine.register().run(name):
+def test_a_run_needs_a_name_that_can_be_shown(engine, name):
+    with pytest.raises(aiquery.SetupError, match="run's name"), engine.register().run(name):
         pass
 
 

@@ -8,7 +8,6 @@ import pytest
 
 import aiquery
 from tests.child import Child
-from tests.servers.counting import echo, status
 
 SECRET = "sk-planted-0123456789"
 
@@ -80,47 +79,6 @@ def test_the_journal_holds_no_request(duckdb_engine, server, tmp_path):
     stored = (tmp_path / "state" / "journal.sqlite").read_bytes()
     assert b"an answer" in stored
     assert b"private" not in stored
-
-
-def test_a_planted_secret_shows_nowhere(engine, server, tmp_path, monkeypatch, capfd, caplog):
-    def quoting(call):
-        seen = {
-            "error": {
-                "message": f"{call.headers['Authorization']} {call.headers['X-Key']} {call.request.url}"
-            }
-        }
-        answers = {"q0": seen, "q1": status(400, seen), "q2": status(503, seen), "denied": status(401, seen)}
-        return (
-            call.drop() if call.text == "q3" else answers[call.text] if call.text in answers else echo(call)
-        )
-
-    server.answer = quoting
-    signed = {
-        "url": f"{server.url}?key={SECRET}q",
-        "api_key_env": "BOT_KEY",
-        "headers": {"X-Key": SECRET + "h"},
-    }
-    ai = engine.register(endpoints={"bot": signed}, trace_destination="a.b.c", max_attempts=2)
-    monkeypatch.setenv("BOT_KEY", SECRET + "e")
-    engine.questions(6)
-    query = "SELECT ai_invoke('bot', q) FROM t"
-    with caplog.at_level("DEBUG", "aiquery"):
-        shown = [
-            engine.rows(query),
-            engine.rows(f"EXPLAIN {query}"),
-            engine.error("SELECT ai_query('bot', 'denied')"),
-            engine.error("SELECT ai_query('bot', 'q1')"),
-            engine.rows(
-                "SELECT CAST(attributes AS STRING), status, CAST(events AS STRING) FROM a.b.c_otel_spans"
-            ),
-            engine.rows("SELECT CAST(body AS STRING) FROM a.b.c_otel_logs"),
-            (ai, ai.settings, ai.recipe, ai.runtime.resolve("bot")),
-        ]
-    ai.close()
-    stored = [file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()]
-    assert server.received[0].headers["Authorization"] == f"Bearer {SECRET}e"
-    assert "***" in str(shown)
-    assert SECRET not in str([shown, stored, capfd.readouterr(), caplog.text])
 
 
 def test_a_missing_key_names_its_variable(engine, server):

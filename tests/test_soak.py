@@ -5,6 +5,7 @@ import collections
 import os
 import random
 import threading
+import time
 
 import psutil
 import pytest
@@ -51,20 +52,27 @@ class Faulty:
         return status(500) if fault == "500" else call.drop()
 
 
-def connections_to(server):
-    port = int(server.url.rpartition(":")[2])
-    return [c for c in psutil.Process().net_connections() if c.raddr and c.raddr.port == port]
+def held(spark):
+    """This process's threads, and its listening or connected sockets. PySpark keeps its own lines to the JVM."""
+    jvm = spark and spark.sparkContext._gateway.proc.pid
+    its_ports = {c.laddr.port for c in psutil.Process(jvm).net_connections()} if jvm else set()
+    sockets = [c for c in psutil.Process().net_connections() if not (c.raddr and c.raddr.port in its_ports)]
+    threads = [t for t in threading.enumerate() if not isinstance(t, threading._DummyThread)]
+    return {*threads, *((c.laddr, c.raddr) for c in sockets)}
 
 
 @pytest.mark.timeout(600)
 def test_no_wrong_row_no_lost_answer_no_second_run_and_no_leak(engine, server, monkeypatch):
+    spark = engine.connection if engine.name == "spark" else None
+    before = held(spark)
     with Workspace() as workspace:
         workspace.sign_in(monkeypatch, "oauth-m2m")
         workspace.token_seconds = 4
         server.answer = faulty = Faulty(workspace)
         engine.questions(ROWS, partitions=4)
         signed = {"auth": "databricks"}
-        ai = engine.register(endpoints={"bot": signed, "model": signed}, max_concurrency=128, timeout=TIMEOUT)
+        endpoints = {"bot": signed, "model": signed}
+        ai = engine.register(endpoints, max_concurrency=128, timeout=TIMEOUT)
         killed = []
 
         def kill_on_the_way():
@@ -76,7 +84,12 @@ def test_no_wrong_row_no_lost_answer_no_second_run_and_no_leak(engine, server, m
         query = "SELECT id, ai_invoke(CASE WHEN id % 2 = 0 THEN 'bot' ELSE 'model' END, q) AS r FROM t"
         with ai.run("soak"):
             rows = engine.rows(f"SELECT id, r.result, r.errorMessage FROM ({query})")
-        ai.close()
+
+        # Without a budget, each answer has to come from the journal.
+        answered = [number for number, answer, _ in rows if answer]
+        engine.table("t", {"id": answered, "q": [f"q{number}" for number in answered]})
+        with engine.register(endpoints, max_calls=0) as ai, ai.run("soak"):
+            kept = engine.rows(f"SELECT id, r.result, r.errorMessage FROM ({query})")
 
     assert {*FAULTS, "expired"} <= faulty.faults.keys()
     assert engine.name == "duckdb" or killed[0] > 0
@@ -90,5 +103,13 @@ def test_no_wrong_row_no_lost_answer_no_second_run_and_no_leak(engine, server, m
             assert answer == f"echo: {question}", error
         if is_agent or question not in faulty.spoiled:
             assert faulty.runs[question] == 1
-    assert not connections_to(server)
-    assert not [thread.name for thread in threading.enumerate() if thread.name.startswith("aiquery")]
+    assert sorted(kept) == sorted(row for row in rows if row[1])
+    # The Databricks SDK keeps one connection to the workspace, in a client that lasts as long as the process.
+    port = int(workspace.url.rpartition(":")[2])
+    before.update(
+        [(c.laddr, c.raddr) for c in psutil.Process().net_connections() if c.raddr[1:] == (port,)][:1]
+    )
+    deadline = time.monotonic() + 10  # the server needs a moment to close its ends
+    while leaked := held(spark) - before:
+        assert time.monotonic() < deadline, leaked
+        time.sleep(0.1)

@@ -135,17 +135,6 @@ def test_partitions_that_are_read_one_by_one_get_their_own_samples(engine, spark
     assert len(set(frame.take(8))) == len(set(frame.toLocalIterator())) == 8
 
 
-def test_show_makes_few_calls(engine, spark, server):
-    server.delay = 0.05
-    engine.register(max_concurrency=8)
-    engine.questions(100_000)
-    spark.sql("SELECT ai_query('model', q) FROM t").show(5)
-    assert server.count == 6
-    spark.sql("SELECT ai_query('bot', q) FROM t").show(5)
-    time.sleep(1)
-    assert server.count <= 6 + 20 * 8
-
-
 def test_a_cancelled_job_stops_new_requests(engine, spark, server):
     cancelled = []
 

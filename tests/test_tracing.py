@@ -4,10 +4,11 @@ import random
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
-import aiquery
 from tests.child import CONNECT, Child
+from tests.engines import everything_in
 from tests.servers.counting import CountingServer, echo, responses_reply, status
 from tests.servers.mlflow_tracking import mlflow_tracking  # noqa: F401
 from tests.servers.workspace import Workspace
@@ -25,12 +26,6 @@ def attribute(engine, name, table=""):
     if engine.name == "spark":
         return f"{table}attributes:['{name}']::string"
     return f"{table}attributes['{name}']::string"
-
-
-def everything_in(folder):
-    import pyarrow.parquet as pq
-
-    return "".join(str(pq.read_table(file).to_pylist()) for file in folder.rglob("*.parquet"))
 
 
 def test_every_row_joins_its_root_span_and_every_request_has_a_span(engine, server):
@@ -171,13 +166,18 @@ def test_spans_survive_a_crash_with_their_answers(duckdb_engine, server, tmp_pat
     assert len(set(traced)) == len(traced) <= server.count
 
 
-@pytest.mark.parametrize(
-    "name", ["main.agents", "../x.y.z", "a.b.c/../../d", "a.b.'; DROP TABLE t", "a.b.<script>"]
-)
-def test_a_destination_is_three_identifiers(duckdb_engine, tmp_path, name):
-    with pytest.raises(aiquery.SetupError, match="trace_destination"):
-        duckdb_engine.register(trace_destination=name)
-    assert not (tmp_path / "warehouse").exists()
+def test_clean_failed_and_empty_batches_leave_one_schema(engine, server):
+    server.answer = lambda call: echo(call) if call.text < "q5" else status(400)
+    engine.questions(10)
+    exposed, stored = set(), set()
+    for number, (where, calls) in enumerate([("id < 5", 5), ("id >= 5", 5), ("id < 0", 0)]):
+        warehouse = engine.folder / f"warehouse-{number}"
+        engine.register(warehouse=warehouse, **TRACED)
+        engine.rows(f"SELECT ai_query('model', q, failOnError => false) FROM t WHERE {where}")
+        assert engine.value(f"SELECT count(*) FROM {SPANS}") == 2 * calls
+        exposed.add(str(engine.rows(f"DESCRIBE {SPANS}")))
+        stored |= {str(pq.read_schema(file).types) for file in warehouse.rglob("*_otel_spans/*.parquet")}
+    assert len(exposed) == len(stored) == 1
 
 
 def test_mlflow_shows_the_exported_trace(duckdb_engine, mlflow_tracking):  # noqa: F811

@@ -6,6 +6,7 @@ import time
 import pytest
 
 import aiquery
+from tests.engines import everything_in
 from tests.servers.counting import chat_reply, responses_reply, status
 from tests.servers.workspace import CLIENT_ID, CLIENT_SECRET, PERSONAL_TOKEN, Workspace
 
@@ -227,8 +228,9 @@ def test_credentials_set_after_the_engine_started_work_and_show_nowhere(engine, 
     workspace.token_seconds = 0  # the refusal quotes the token
     shown += str(engine.error(ASK_THE_APP))
     assert "Token *** is expired" in shown
-    shown += str(engine.rows("SELECT * FROM main.agents.support_otel_spans"))
-    shown += "".join(file.read_text("latin-1") for file in (engine.folder / "state").glob("journal*"))
+    engine.close()
+    shown += everything_in(engine.folder)
+    assert "SPAN_KIND_CLIENT" in shown
     assert not [secret for secret in (CLIENT_SECRET, *workspace.issued) if secret in shown]
 
 

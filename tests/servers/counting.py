@@ -37,7 +37,8 @@ class Received:
 
     def drop(self):
         """Close the connection without a reply."""
-        self.request.transport.abort()
+        if self.request.transport:
+            self.request.transport.abort()
         return web.Response()
 
 

@@ -1,0 +1,114 @@
+"""A planted secret, which the server quotes wherever it can, shows nowhere."""
+
+import subprocess
+import sys
+import traceback
+
+import pyarrow as pa
+import pytest
+from aiohttp import web
+
+from tests.engines import everything_in
+from tests.servers.counting import echo, status
+from tests.servers.loopback import LoopbackServer
+
+SECRET = "sk-planted-0123456789"
+FAULTS = {
+    "reported": lambda call, seen: seen,
+    "refused": lambda call, seen: status(400, seen),
+    "busy": lambda call, seen: status(503, seen),
+    "broken": lambda call, seen: status(500, str(seen)),
+    "dropped": lambda call, seen: call.drop(),
+}
+STOPS = {
+    "denied": lambda call, seen: status(401, seen),
+    "moved": lambda call, seen: status(302, seen, Location=call.request.url),
+}
+
+
+def quoting(call):
+    seen = {
+        "error": {"message": f"{call.headers['Authorization']} {call.headers['X-Key']} {call.request.url}"}
+    }
+    fault = (FAULTS | STOPS).get(call.text)
+    return fault(call, seen) if fault else echo(call)
+
+
+class Collector(LoopbackServer):
+    def __init__(self):
+        self.bodies = []
+
+    async def handle(self, request):
+        self.bodies.append(await request.read())
+        return web.Response(status=401, text=f"{request.headers} {request.url}")
+
+
+@pytest.fixture
+def signed(server, monkeypatch):
+    server.answer = quoting
+    monkeypatch.setenv("BOT_KEY", SECRET + "e")
+    return {
+        "url": f"{server.url}?key={SECRET}q",
+        "api_key_env": "BOT_KEY",
+        "headers": {"X-Key": SECRET + "h"},
+    }
+
+
+def plans(engine, query):
+    if engine.name == "spark":
+        return engine.rows(f"EXPLAIN EXTENDED {query}"), engine.connection.conf.getAll
+    macros = engine.rows("SELECT macro_definition FROM duckdb_functions() WHERE NOT internal")
+    return engine.rows(f"EXPLAIN {query}"), macros
+
+
+def whole_error(engine, request):
+    with pytest.raises(Exception, match="Endpoint 'bot'") as caught:
+        engine.rows(f"SELECT ai_query('bot', '{request}')")
+    return traceback.format_exception(caught.value)
+
+
+def test_in_no_result_plan_error_log_export_or_file(engine, server, signed, tmp_path, capfd, caplog):
+    requests = [*FAULTS, "fine"]
+    engine.table("t", {"q": requests})
+    query = "SELECT ai_invoke('bot', q) FROM t"
+    with Collector() as collector, caplog.at_level("DEBUG", "aiquery"):
+        otlp = signed | {"url": f"{collector.url}?key={SECRET}c"}
+        with engine.register({"bot": signed}, trace_destination="a.b.c", otlp=otlp, max_attempts=2) as ai:
+            evaluation = ai.evaluate(pa.table({"question": requests, "answer": requests}), ["bot"])
+            evaluation.report(tmp_path / "report.html")
+            shown = [
+                engine.rows(query),
+                plans(engine, query),
+                [whole_error(engine, request) for request in FAULTS | STOPS],
+                (ai.explain(query), ai.estimate(query), evaluation, evaluation.to_arrow().to_pylist()),
+                (ai, ai.settings, ai.recipe, ai.runtime.resolve("bot")),
+            ]
+    assert server.received[0].headers["Authorization"] == f"Bearer {SECRET}e"
+    for place in (
+        shown,
+        collector.bodies,
+        everything_in(tmp_path / "state"),
+        everything_in(tmp_path / "warehouse"),
+    ):
+        assert "Bearer ***" in str(place)
+    assert "HTTP 401" in caplog.text
+    assert SECRET not in str(
+        [shown, collector.bodies, everything_in(tmp_path), capfd.readouterr(), caplog.text]
+    )
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["check", "bot", "--ask", "denied"], ["sql", "SELECT ai_query('bot', 'refused')", "--trace", "a.b.c"]],
+    ids=["check", "sql"],
+)
+def test_in_no_commands_output(signed, tmp_path, arguments):
+    (tmp_path / "aiquery.toml").write_text(
+        f'[endpoints.bot]\nurl = "{signed["url"]}"\nprotocol = "responses"\napi_key_env = "BOT_KEY"\n'
+        f'headers = {{X-Key = "{SECRET}h"}}'
+    )
+    ran = subprocess.run(
+        [sys.executable, "-m", "aiquery", *arguments], capture_output=True, text=True, check=False
+    )
+    assert "Bearer ***" in ran.stderr
+    assert SECRET not in ran.stdout + ran.stderr + everything_in(tmp_path / ".aiquery")
