@@ -1,8 +1,10 @@
 """A planted secret, which the server quotes wherever it can, shows nowhere."""
 
+import json
 import subprocess
 import sys
 import traceback
+from urllib.parse import quote
 
 import pyarrow as pa
 import pytest
@@ -95,6 +97,25 @@ def test_in_no_result_plan_error_log_export_or_file(engine, server, signed, tmp_
     assert SECRET not in str(
         [shown, collector.bodies, everything_in(tmp_path), capfd.readouterr(), caplog.text]
     )
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        lambda key: status(400, json.dumps({"error": key}).replace("/", r"\/").replace("=", r"\u003D")),
+        lambda key: status(400, quote(key, safe="")),
+        lambda key: status(400, key.replace("/", "&#x2F;").replace("+", "&#43;")),
+        lambda key: {"error": {"seen": "x" * 450 + key}},
+    ],
+    ids=["json", "url", "html", "cut short"],
+)
+def test_in_no_other_spelling(duckdb_engine, server, monkeypatch, reply):
+    key = f"a/b+{SECRET}{'0' * 100}=="
+    monkeypatch.setenv("BOT_KEY", key)
+    server.answer = lambda call: reply(key)
+    duckdb_engine.register({"bot": {"api_key_env": "BOT_KEY"}})
+    message = duckdb_engine.value("SELECT ai_invoke('bot', 'hi').errorMessage")
+    assert "***" in message and SECRET not in message
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,7 @@ def held(spark):
 @pytest.mark.timeout(600)
 def test_no_wrong_row_no_lost_answer_no_second_run_and_no_leak(engine, server, monkeypatch):
     spark = engine.connection if engine.name == "spark" else None
+    engine.register().close()  # PySpark's callback server starts now, and lasts as long as the session
     before = held(spark)
     with Workspace() as workspace:
         workspace.sign_in(monkeypatch, "oauth-m2m")

@@ -1,6 +1,8 @@
 """Where a request's secret headers come from."""
 
+import functools
 import os
+import re
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -61,5 +63,23 @@ def redact(text: str, *sent: Mapping[str, str]) -> str:
     for value in (value for values in sent for value in values.values()):
         secret = value.rpartition(" ")[2]
         if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "***")
+            text = _without_start(_spellings(secret).sub("***", text), secret)
     return text
+
+
+@functools.lru_cache(maxsize=32)
+def _spellings(secret: str) -> re.Pattern[str]:
+    """JSON, URLs and HTML may each escape a key's punctuation, such as the `/`, `+` and `=` of base64."""
+
+    def spelled(char: str) -> str:
+        code = ord(char)
+        return rf"(?i:\\?{re.escape(char)}|\\u{code:04x}|%{code:02x}|&#x0*{code:x};|&#0*{code};)"
+
+    return re.compile("".join(char if char.isalnum() else spelled(char) for char in secret))
+
+
+def _without_start(text: str, secret: str) -> str:
+    """An excerpt may end in the middle of a secret."""
+    head, cut, tail = text.rpartition("...")
+    start = head.rfind(secret[:_SHORTEST_SECRET])
+    return f"{head[:start]}***{cut}{tail}" if start >= 0 and secret.startswith(head[start:]) else text
