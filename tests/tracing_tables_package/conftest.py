@@ -8,6 +8,7 @@ from tracing_tables import expose_duckdb, expose_spark, spans_from_mlflow
 
 class DuckDB:
     quote, unnest, utc_suffix = '"', "unnest", "+00"
+    text_type = "JSON"
     span_names = "list_transform(spans, lambda s: s.name)"
 
     def __init__(self, con):
@@ -26,6 +27,7 @@ class DuckDB:
 
 class Spark:
     quote, unnest, utc_suffix = "`", "explode", ""
+    text_type = "STRING"
     span_names = "spans.name"
 
     def __init__(self, spark):
@@ -57,4 +59,5 @@ def odd_spans():
 
     gather()
     assert len(spans) > 50
+    spans[0].attributes |= {"name": 1, "NAME": 2}
     return spans

@@ -43,13 +43,13 @@ def test_any_trace_can_be_stored_queried_read_back_and_drawn(engine, tmp_path, o
     write(tmp_path, odd_spans)
     engine.expose(tmp_path)
     as_text = ", ".join(
-        f"count(CAST({name} AS STRING)) AS {name}" for name in ("attributes", "events", "time")
+        f"count(CAST({name} AS {engine.text_type})) AS {name}" for name in ("attributes", "events", "time")
     )
     (counts,) = engine.rows(f"SELECT {as_text} FROM main.agents.support_otel_spans")
     assert set(counts.values()) == {len(odd_spans)}
-    assert engine.rows("SELECT count(CAST(spans AS STRING)) AS n FROM main.agents.support_trace_unified") == [
-        {"n": 1}
-    ]
+    assert engine.rows(
+        f"SELECT count(CAST(spans AS {engine.text_type})) AS n FROM main.agents.support_trace_unified"
+    ) == [{"n": 1}]
     (stored,) = read_traces(tmp_path, ["a" * 32]).values()
     assert sorted(span.span_id for span in stored) == sorted(span.span_id for span in odd_spans)
     with (console := Console(width=100)).capture() as capture:
