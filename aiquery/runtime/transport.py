@@ -1,5 +1,6 @@
 """HTTP: one request, and what its failure means. It never retries and never follows a redirect."""
 
+import asyncio
 import contextlib
 import email.utils
 import functools
@@ -23,6 +24,7 @@ from aiquery.protocols.base import Event, NotTaken, OutcomeUnknown, Refused, Una
 # ones first. gunicorn keeps them for 2 seconds and uvicorn for 5.
 _IDLE_SECONDS = 1.0
 _CONNECT_SECONDS = 10.0
+_STREAM_END_SECONDS = 0.1
 _ERROR_BODY_BYTES = 64 * 1024
 
 
@@ -84,9 +86,18 @@ class Transport:
         stream = httpx.Response(
             200, headers={"Content-Type": "text/event-stream"}, content=self._chunks(response)
         )
-        async for event in httpx_sse.EventSource(stream).aiter_sse():
-            if event.data or event.event != "message":
-                yield Event(event.id, event.event, event.data)
+        events = httpx_sse.EventSource(stream).aiter_sse()
+        try:
+            async for event in events:
+                if event.data or event.event != "message":
+                    yield Event(event.id, event.event, event.data)
+        except GeneratorExit:
+            # The body ends just after its last event. Unless that is read, the connection cannot be used again.
+            with contextlib.suppress(TimeoutError, AiQueryError):
+                async with asyncio.timeout(_STREAM_END_SECONDS):
+                    async for _ in events:
+                        pass
+            raise
 
     async def get_json(self, url: str, credentials: Credentials) -> Any:
         """One GET that is no part of a call, such as a look-up in the workspace."""
