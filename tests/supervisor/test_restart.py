@@ -145,6 +145,23 @@ def test_a_stopping_server_answers_polls_and_cancels(serve, server, shop, tmp_pa
     assert (client.responses.retrieve(parked.id).status, shop.refunded) == ("cancelled", [1])
 
 
+def test_a_second_interrupt_fails_a_waiting_client_and_keeps_a_background_run(serve, server, tmp_path):
+    released = hold(server)
+    config = f'endpoints.model = {{ url = "{server.url}", protocol = "chat", model = "small" }}'
+    with ServeProgram(tmp_path, config) as program:
+        client = openai.OpenAI(base_url=program.url, api_key="unused")
+        kept = start(client, "hi")
+        stream = client.responses.create(model="model", input="hi", stream=True)
+        server.wait_for(2)
+        program.process.terminate()
+        until(lambda: "Stopping" in program.log)
+        assert client.responses.retrieve(kept.id).status == "in_progress"
+        program.stop()
+        assert "The server was stopped" in list(stream)[-1].response.error.message
+    released.set()
+    assert finished(serve(), kept).output_text == "echo: hi"
+
+
 def test_a_kill_runs_no_tool_twice(serve, server, shop, tmp_path):
     released = hold(server, lambda call: call.text == "refunded 1")
     with CountingServer() as agent:

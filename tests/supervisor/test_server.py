@@ -1,7 +1,9 @@
 """What the server refuses, and how its runs end."""
 
 import asyncio
+import contextlib
 import gc
+import http.client
 import json
 import re
 
@@ -80,6 +82,15 @@ def test_only_json_of_a_bounded_size_under_a_local_name_gets_in(serve, server):
     assert server.count == 0
     for host in ("localhost", "LOCALHOST:80", "[::1]:80"):
         assert post(client, content=body, headers=as_json | {"Host": host}).status_code == 200
+
+
+def test_a_body_that_stops_is_refused(serve, monkeypatch):
+    monkeypatch.setattr("aiquery.supervisor.server.routes._SILENT_SECONDS", 0.05)
+    url = serve().base_url
+    with contextlib.closing(http.client.HTTPConnection(url.host, url.port)) as connection:
+        headers = {"Content-Type": "application/json", "Content-Length": "100"}
+        connection.request("POST", f"{url.path}responses", b"{", headers)
+        assert b"stopped before its end" in connection.getresponse().read()
 
 
 def test_a_wrong_address_is_told_the_right_one(serve):

@@ -17,6 +17,7 @@ from aiquery.supervisor.server.runs import Runs
 
 BASE_PATH = "/mlflow/v1"
 
+_SILENT_SECONDS = 60
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-store",
@@ -57,8 +58,6 @@ def application(runs: Runs, guard: Guard, max_body_bytes: int) -> web.Applicatio
                 f"There is no route {request.method} {excerpt(request.path)}. "
                 f"To start a response, use POST {BASE_PATH}/responses.",
             )
-        except web.RequestPayloadError:
-            return _error(400, "The body is not valid HTTP.")
         except AiQueryError as error:
             return _error(400 if isinstance(error, SetupError) else 503, str(error))
 
@@ -74,7 +73,12 @@ def application(runs: Runs, guard: Guard, max_body_bytes: int) -> web.Applicatio
 async def _body(request: web.Request, limit: int) -> Any:
     body = bytearray()
     while max(len(body), request.content_length or 0) <= limit:
-        if not (chunk := await request.content.readany()):
+        try:
+            async with asyncio.timeout(_SILENT_SECONDS):
+                chunk = await request.content.readany()
+        except (TimeoutError, web.RequestPayloadError):
+            raise Refusal(400, "The body stopped before its end, or its chunks are malformed.") from None
+        if not chunk:
             return _decoded(body)
         body += chunk
     raise Refusal(413, f"The body is larger than max_request_bytes={limit}.")

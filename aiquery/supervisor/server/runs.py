@@ -82,8 +82,14 @@ class Runs:
 
     async def close(self) -> None:
         tasks = [run.task for run in self._active.values()]
-        for task in tasks:
-            task.cancel()
+        for run in self._active.values():
+            if not run.order.body.background:
+                run.stop(
+                    failure(
+                        "server_error", "The server was stopped. A tool in progress may have taken effect."
+                    )
+                )
+            run.task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         self._store.close()
         self._tables.close()
