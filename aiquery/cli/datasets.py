@@ -1,7 +1,10 @@
-"""Reads the file of `aiquery eval`, with DuckDB's readers. Text stays as it is written."""
+"""Reads the file of `aiquery eval`, a batch at a time. Text stays as it is written."""
 
+import csv
 import glob
+import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import duckdb
@@ -10,13 +13,10 @@ import pyarrow as pa
 from aiquery.errors import SetupError, excerpt
 
 _GUESSED_TYPES = re.compile(r"^DOUBLE$|\b(JSON|UUID|DATE|TIME(STAMP)?( WITH TIME ZONE)?)(?=$|[,)\[])")
-_MALFORMED = (
-    "The file's lines do not make one table. It must be UTF-8 with one kind of line end, start with its header, "
-    'and quote each value that holds a separator or a quote, as in "say ""hi"", please".'
-)
+_ROWS_A_BATCH = 256
 
 
-def read_dataset(path: Path) -> pa.Table:
+def read_dataset(path: Path, request: str, expected: str) -> duckdb.DuckDBPyRelation | pa.RecordBatchReader:
     suffix = path.suffix.lower()
     if suffix not in (".csv", ".tsv", ".jsonl", ".json", ".parquet"):
         raise SetupError(
@@ -24,29 +24,65 @@ def read_dataset(path: Path) -> pa.Table:
         )
     if not path.is_file():
         raise SetupError(f"There is no file {path}.")
+    if suffix in (".csv", ".tsv"):
+        return _delimited(path)
     file = glob.escape(str(path.absolute()))
-    with duckdb.connect() as connection:
-        if suffix == ".parquet":
-            return connection.read_parquet(file).to_arrow_table()
-        return (_json if "json" in suffix else _delimited)(connection, file).to_arrow_table()
+    return duckdb.connect().read_parquet(file) if suffix == ".parquet" else _json(file, request, expected)
 
 
-def _json(connection: duckdb.DuckDBPyConnection, file: str) -> duckdb.DuckDBPyRelation:
+def _json(file: str, request: str, expected: str) -> duckdb.DuckDBPyRelation:
     """Left to guess, the reader turns "9:05:00" into a time, 4 into 4.0, and "x" in a mixed column into '"x"'."""
+    connection, types = duckdb.connect(), {}
     guessed = connection.read_json(file, sample_size=-1)
-    types = (_GUESSED_TYPES.sub("VARCHAR", str(kind)) for kind in guessed.types)
-    return connection.read_json(file, columns=dict(zip(guessed.columns, types, strict=True)))
+    for name, kind in zip(guessed.columns, map(str, guessed.types), strict=True):
+        types[name] = _GUESSED_TYPES.sub("VARCHAR", kind)
+        if name.lower() not in (request.lower(), expected.lower()) or not re.match("JSON$|STRUCT", kind):
+            continue
+        cells = connection.read_json(file, columns={name: "JSON"}).select("#1 AS cell")
+        ((forms, shapes),) = cells.aggregate(
+            "count(DISTINCT json_type(cell) = 'ARRAY'), count(DISTINCT list_sort(json_keys(cell)))"
+        ).fetchall()
+        if forms > 1:
+            raise SetupError(
+                f"Only some values of '{excerpt(name)}' are arrays. Write all of them as arrays."
+            )
+        # One STRUCT would expect NULL in the fields that a row leaves out, and text where types are mixed.
+        if name.lower() == expected.lower() and kind.endswith(")") and (shapes > 1 or " JSON" in kind):
+            types[name] = "VARCHAR"
+    return connection.read_json(file, columns=types)
 
 
-def _delimited(connection: duckdb.DuckDBPyConnection, file: str) -> duckdb.DuckDBPyRelation:
-    """Left to guess, the reader turns 007 into 7, and skips lines that it takes for titles or comments."""
-    options = """header = true, all_varchar = true, skip = 0, comment = '', quote = '"', escape = '"'"""
-    cells = f"SELECT nullif(trim(COLUMNS(*), ' '), '') FROM read_csv($file, {options})"
-    query = f"FROM ({cells}) WHERE concat(*COLUMNS(*)) <> ''"
+def _delimited(path: Path) -> pa.RecordBatchReader:
+    rows = _rows(path)
+    names = [name or f"column{i}" for i, name in enumerate(next(rows, ()))]
+    schema = pa.schema((name, pa.string()) for name in names)
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        while some := list(itertools.islice(rows, _ROWS_A_BATCH)):
+            yield pa.record_batch(list(zip(*some, strict=True)), schema)
+
+    return pa.RecordBatchReader.from_batches(schema, batches())
+
+
+def _rows(path: Path) -> Iterator[list[str | None]]:
+    """The header, and then each row that has a value."""
+    csv.field_size_limit(2**31 - 1)
     try:
-        relation = connection.sql(query, params={"file": file})
-    except duckdb.InvalidInputException as error:
-        raise SetupError(f"{_MALFORMED} {excerpt(error)}") from None
-    if len(relation.columns) == 1 and re.search("[,;\t]", relation.columns[0]):
-        raise SetupError(_MALFORMED)
-    return relation
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            header = next((line for line in file if line.strip()), "")
+            # On a tie, the header is one name, and NUL leaves each line in one piece.
+            separator = max("\0,;\t|", key=lambda mark: len(next(csv.reader([header], delimiter=mark))))
+            file.seek(0)
+            reader, width = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True), None
+            for row in reader:
+                if any(cells := [cell.strip(" ") or None for cell in row]):
+                    if len(cells) != (width := width or len(cells)):
+                        raise csv.Error(f"it has {len(cells)} values, and the header {width}")
+                    yield cells
+    except UnicodeDecodeError:
+        raise SetupError(f"{path} is not UTF-8. Save it in that encoding.") from None
+    except csv.Error as error:
+        raise SetupError(
+            f"Line {reader.line_num:,} of {path} does not fit the table: {excerpt(error)}. Start the file with its "
+            'header, and quote each value that holds a separator or a quote, as in "say ""hi"", please".'
+        ) from None

@@ -63,7 +63,7 @@ def evaluate(
     listed: list[Any] = [*(endpoint or []), *(_read_variants(variants) if variants else [])]
     if not listed:
         raise SetupError("There is nothing to evaluate. Pass --endpoint NAME, or --variants FILE.")
-    table = read_dataset(data)
+    table = read_dataset(data, request, expected or "answer")
     for path in filter(None, (report, output)):
         if path.exists() and os.path.samefile(path, data):
             raise SetupError(f"{path} holds the questions. Write to another file.")
@@ -74,11 +74,11 @@ def evaluate(
 
     with registered(engine, config, run, trace) as ai:
         result = ai.evaluate(table, listed, request, expected, key, scorers, repeats)
+        print(result)  # first, so that a file that cannot be written does not cost the figures
         if output:
             results.write(duckdb.connect().from_arrow(result.to_arrow()), output)
         if report:
             result.report(report)
-    print(result)
     if shortfalls := _shortfalls(result, floors):
         sys.exit("\n".join(f"aiquery: {shortfall}" for shortfall in shortfalls))
 
@@ -116,17 +116,16 @@ def _floors(options: list[str], scorers: list[str]) -> dict[str, float]:
 
 def _shortfalls(result: "Evaluation", floors: dict[str, float]) -> list[str]:
     """Unscored rows count as misses here, so that a broken scorer cannot pass the gate."""
-    rows = result.to_arrow()
-    variants = rows["variant"].to_pylist()
-    shortfalls = []
+    import numpy as np
+
+    rows, shortfalls = result.to_arrow(), []
     for scorer, floor in floors.items():
-        scores = rows[scorer].to_pylist()
-        miss = min([0, *filter(None, scores)])
-        for variant in result.variants:
-            own = [score for name, score in zip(variants, scores, strict=True) if name == variant]
-            mean = math.fsum(miss if score is None else score for score in own) / len(own)
+        scores = np.asarray(rows[scorer]).reshape(len(result.variants), -1)
+        miss = np.nanmin(scores, initial=0)
+        for variant, own in zip(result.variants, scores, strict=True):
+            mean, count = np.nan_to_num(own, nan=miss).mean(), np.isnan(own).sum()
             if mean < floor and not math.isclose(mean, floor):
-                unscored = f", with {own.count(None):,} unscored rows as misses" if None in own else ""
+                unscored = f", with {count:,} unscored rows as misses" if count else ""
                 shortfalls.append(
                     f"{excerpt(variant)} has {mean:.6g} on {scorer}{unscored}, which is under {floor:g}."
                 )

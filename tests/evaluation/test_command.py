@@ -1,5 +1,6 @@
 """`aiquery eval`."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def test_compares_writes_and_resumes(command, server, capsys):
     arguments = "questions.csv -e bot --variants variants.toml --run r --report r.html -o rows.parquet"
     for _ in range(2):
         assert command(*arguments.split()) is None
-    assert "polite against bot on exact: worse, -50.0 points" in capsys.readouterr().out
+    assert "polite against bot on exact: inconclusive, -50.0 points" in capsys.readouterr().out
     assert sum(pq.read_table("rows.parquet")["exact"].to_pylist()) == 5
     assert "Please: q0" in Path("r.html").read_text()
     assert server.count == 20
@@ -83,6 +84,9 @@ def test_a_mistake_shows_before_any_call(command, server, arguments, message):
             '{"question": "a", "answer": {"DATE": ["2024-1-2"], "n": 1}}',
             [{"DATE": ["2024-1-2"], "n": 1}],
         ),
+        ("q.csv", "\nquestion,answer\r\na,b\n  \nc,d\r", ["b", "d"]),
+        ("q.csv", 'question, answer\n"a", "b, c"\n', ["b, c"]),
+        pytest.param("q.csv", f"question,answer\na,{'b' * 3_000_000}", ["b" * 3_000_000], id="long"),
         ("q.tsv", 'question\tanswer\na, b\t5" wide\n', ['5" wide']),
         ("q.jsonl", '{"question": "a", "answer": 4}\n{"question": "b", "answer": "x"}\n', ["4", "x"]),
         ("q.json", '[{"question": "a", "answer": "2024-01-02T10:00:00Z"}]', ["2024-01-02T10:00:00Z"]),
@@ -96,7 +100,42 @@ def test_a_files_text_stays_as_it_is_written(command, name, text, expected):
     assert pq.read_table("rows.parquet")["expected"].to_pylist() == expected
 
 
-@pytest.mark.parametrize("line", ["Hello, world,hi", '"Go" he said,hi'])
-def test_a_ragged_file_is_refused(command, line):
-    Path("q.csv").write_text(f"question,answer\n{line}\nb,c\n")
-    assert command("q.csv", "-e", "bot").startswith("aiquery: The file's lines do not make")
+def test_one_column_needs_no_quotes(command, server):
+    Path("q.csv").write_text('question\nHello, world\n"a, b"\n')
+    assert command("q.csv", "-e", "bot", "-s", "contains:echo") is None
+    assert sorted(server.texts) == ["Hello, world", "a, b"]
+
+
+@pytest.mark.parametrize("second", [{"b": 2}, {"a": "x"}])
+def test_each_row_expects_its_own_json(command, second):
+    rows = [({"a": 1}, {"a": 1, "b": 5}), (second, second)]
+    Path("q.json").write_text(json.dumps([{"question": json.dumps(q), "answer": a} for a, q in rows]))
+    Path("v.toml").write_text('[stored]\nresponse = "question"')
+    assert command("q.json", "--variants", "v.toml", "-s", "json", "--fail-under", "1") is None
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "q.csv",
+            b"question,answer\nHello, world,hi\nb,c",
+            "Line 2 of q.csv does not fit the table: it has 3",
+        ),
+        ("q.csv", b'question,answer\nb,c\n"Go" he said,hi', "Line 3 of q.csv"),
+        ("q.csv", b'question,answer\nb,"c\nd,e', "unexpected end"),
+        ("q.csv", b"question,answer\n" + b"a,b\n" * 3000 + b"caf\xe9,c", "is not UTF-8"),
+        ("q.csv", b"question,answer,answer\na,b,c", "two columns named 'answer'"),
+        ("q.csv", b"", "no rows"),
+        (
+            "q.jsonl",
+            b'{"question": "a", "answer": ["b", "c"]}\n{"question": "a", "answer": "b"}',
+            "Only some values of 'answer' are arrays",
+        ),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
+)
+def test_an_unclear_file_is_refused(command, server, name, content, message):
+    Path(name).write_bytes(content)
+    assert message in command(name, "-e", "bot")
+    assert server.count == 0
