@@ -1,11 +1,12 @@
 """Writes scores and expected answers beside their traces."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping
 
 import pyarrow as pa
 
-from aiquery.evaluation.cases import values
+from aiquery.evaluation.cases import counter, values
 from aiquery.evaluation.engine_scorers import Judge
 from aiquery.evaluation.scorer import Scorer
 from aiquery.evaluation.scoring import note_column
@@ -17,17 +18,26 @@ def annotate(session: Session, rows: pa.Table, scorers: Mapping[str, Scorer]) ->
     tracer = session.ai.runtime.tracer
     if tracer.writer is None:
         return
-    for batch in session.store.batches(rows):
-        traced = batch.filter(batch["trace_id"].is_valid())
-        tracer.writer.append(_annotations(traced, scorers, session.ai.settings.trace_content))
+    with counter() as count:
+        for batch in session.store.batches(rows):
+            traced = batch.filter(batch["trace_id"].is_valid())
+            content = session.ai.settings.trace_content
+            tracer.writer.append(_annotations(traced, _call_ids(traced, count), scorers, content))
     tracer.flush()
 
 
-def _annotations(rows: pa.RecordBatch, scorers: Mapping[str, Scorer], content: bool) -> Iterator[Annotation]:
-    """An id follows from the call and the name, so scoring again supersedes. Calls may share a caller's trace."""
+def _call_ids(rows: pa.RecordBatch, count: Callable[[list[str]], list[int]]) -> list[str]:
+    """Calls may share a caller's trace, and without a key, their rowKey too."""
+    calls = list(map(operator.add, values(rows["trace_id"]), values(rows["row_key"])))
+    return [_digest(f"{call}{earlier or ''}") for call, earlier in zip(calls, count(calls), strict=True)]
+
+
+def _annotations(
+    rows: pa.RecordBatch, calls: list[str], scorers: Mapping[str, Scorer], content: bool
+) -> Iterator[Annotation]:
+    """An id follows from the call and the name, so scoring again supersedes."""
     traces, errors = values(rows["trace_id"]), values(rows["errorMessage"])
     row_keys = values(rows["row_key"])
-    calls = [_digest(trace + row_key) for trace, row_key in zip(traces, row_keys, strict=True)]
     metadata = [
         {"variant": variant, "row_key": row_key}
         for variant, row_key in zip(values(rows["variant"]), row_keys, strict=True)

@@ -1,5 +1,6 @@
 """Gets every variant's answers, as one table in the order variant, repeat, case."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
@@ -16,6 +17,7 @@ from aiquery.runtime.plan import to_json
 _CALL = pa.schema([field for field in Invocation.type if field.name != "raw"])
 _LABELS = pa.schema({"variant": pa.string(), "repeat": pa.int32(), "row_key": pa.string()})
 _OUTCOME = _CALL.append(pa.field("cost", pa.float64()))
+OWN_COLUMNS = {name.lower() for name in ("key", "request", "expected", *_LABELS.names, *_OUTCOME.names)}
 
 
 class Answers:
@@ -49,9 +51,7 @@ class Answers:
             outcomes |= dict(zip(names, tables, strict=True))
         for name, variant in self._variants.items():
             if variant.response is not None:
-                answers = store.batches(
-                    pa.table({"result": self._cases.column(variant.response, "response")})
-                )
+                answers = store.batches(self._cases.column(variant.response, "response"))
                 outcomes[name] = pa.concat_tables(
                     [store.table(_OUTCOME, map(_stored, answers))] * self._repeats
                 )
@@ -98,7 +98,7 @@ class Answers:
         cases, count = self._cases, len(outcomes)
         data, labels = self._data[:count], self._labels[name][:count]
         columns = {
-            "key": pa.chunked_array(cases.keys.chunks * self._repeats)[:count],
+            "key": pa.concat_tables([cases.keys] * self._repeats)[0][:count],
             "variant": labels["variant"],
             "repeat": labels["repeat"],
             "request": data[cases.request],
@@ -106,17 +106,18 @@ class Answers:
             **dict(zip(outcomes.column_names, outcomes.columns, strict=True)),
             "row_key": labels["row_key"],
         }
-        ours = {name.lower() for name in columns}
+        taken = {name.lower() for name in data.column_names}
         roles = {"key": cases.key, "request": cases.request, "expected": cases.expected}
         for column in data.column_names:
             if roles.get(column.lower()) != column:
                 shown = column
-                while shown.lower() in ours or (
-                    shown != column and shown.lower() in map(str.lower, data.column_names)
-                ):
+                while shown.lower() in (OWN_COLUMNS if shown == column else taken):
                     shown = f"data_{shown}"
                 columns[shown] = data[column]
-        return pa.table(columns)
+        # `pa.table` would check the columns, and so read a part of each batch from the disk.
+        return functools.reduce(
+            lambda rows, item: rows.append_column(*item), columns.items(), data.select([])
+        )
 
 
 def _called(results: pa.StructArray) -> pa.RecordBatch:
@@ -129,7 +130,7 @@ def _called(results: pa.StructArray) -> pa.RecordBatch:
 
 def _stored(answers: pa.RecordBatch) -> pa.RecordBatch:
     columns = {field.name: pa.nulls(len(answers), field.type) for field in _OUTCOME}
-    columns["result"] = texts(answers["result"])
+    columns["result"] = texts(answers[0])
     missing = columns["result"].is_null()
     columns["status"] = pc.if_else(missing, "failed", "completed")
     columns["errorMessage"] = pc.if_else(missing, "The stored answer is NULL.", columns["errorMessage"])

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from aiquery.errors import SetupError, excerpt
 from aiquery.evaluation.store import Store
@@ -37,16 +38,16 @@ class Cases:
         self.request = column_name(names, request, "request")
         self.expected = chosen(expected, "answer", "expected")
         self.key = chosen(key, "id", "key")
-        self.keys = table[self.key] if self.key else pa.chunked_array([np.arange(1, len(table) + 1)])
+        self.keys = table.select([self.key]) if self.key else pa.table({"key": np.arange(1, len(table) + 1)})
         self.identities = (
-            _checked_keys(store, table.select([self.key]))
+            _checked_keys(store, self.keys)
             if self.key
             else store.table(_OCCURRENCE, _occurrences(store, table.select([self.request])))
         )
         """What a call's rowKey knows of its case. Unlike a row number, it survives a change of order."""
 
-    def column(self, name: str, purpose: str) -> pa.ChunkedArray:
-        return self.table[column_name(self.table.column_names, name, purpose)]
+    def column(self, name: str, purpose: str) -> pa.Table:
+        return self.table.select([column_name(self.table.column_names, name, purpose)])
 
 
 def _checked_keys(store: Store, keys: pa.Table) -> pa.Table:
@@ -120,6 +121,10 @@ def values(column: Any) -> list[Any]:
     return found
 
 
+def is_answered(rows: pa.RecordBatch) -> pa.BooleanArray:
+    return pc.equal(rows["status"], "completed")
+
+
 def texts(column: Any) -> pa.Array:
     return pa.array([None if value is None else text_of(value) for value in values(column)], pa.string())
 
@@ -128,4 +133,4 @@ def text_of(value: Any) -> str:
     """A cell as a prompt, a scorer or a report reads it."""
     if isinstance(value, dict | list | bool):
         return to_json(value).decode()
-    return str(value)
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from aiquery.errors import SetupError, excerpt
 from aiquery.evaluation import statistics
+from aiquery.evaluation.cases import is_answered
 from aiquery.evaluation.store import Store
 
 _SUMMARY = pa.schema(
@@ -45,20 +46,27 @@ class Grid:
     def is_pass_or_fail(self, scorer: str) -> bool:
         return statistics.is_pass_or_fail(np.asarray(self.rows[scorer]))
 
-    def failed(self, variant: str) -> int:
-        return int(pc.sum(pc.not_equal(self.of(variant)["status"], "completed")).as_py())
-
     def latencies(self, variant: str) -> pa.ChunkedArray:
         """Of answers only: a quick refusal is not speed."""
-        rows = self.of(variant)
-        return rows["latency_ms"].filter(pc.equal(rows["status"], "completed")).drop_null()
+        calls = self.of(variant).select(["status", "latency_ms"])
+        return self.store.compute(
+            calls, lambda rows: rows["latency_ms"].filter(is_answered(rows)).drop_null()
+        )
+
+    def total(self, variant: str, column: str) -> float | None:
+        sums = self.store.compute(
+            self.of(variant).select([column]), lambda rows: pa.repeat(pc.sum(rows[0]), 1)
+        )
+        total: float | None = pc.sum(sums).as_py()
+        return total
 
     def summary(self) -> pa.Table:
         lines = []
         for variant in self.variants:
-            rows, failed = self.of(variant), self.failed(variant)
+            rows = self.of(variant)
+            failed = len(rows) - pc.sum(self.store.compute(rows.select(["status"]), is_answered)).as_py()
             latencies = pc.quantile(self.latencies(variant), q=[0.5, 0.95]).to_pylist()
-            used = [pc.sum(rows[name]).as_py() for name in ("input_tokens", "output_tokens", "cost")]
+            used = [self.total(variant, name) for name in ("input_tokens", "output_tokens", "cost")]
             for scorer in self.scorers:
                 unscored = rows[scorer].null_count
                 counts = len(rows), len(rows) - failed - unscored, failed, unscored

@@ -42,7 +42,7 @@ class Python(Scorer):
                 continue
             if name == "row":
                 arguments[name] = values(rows)
-            elif parameter.default is parameter.empty or name in names:
+            elif parameter.default is parameter.empty or name.lower() in map(str.lower, names):
                 arguments[name] = values(
                     rows[column_name(names, name, f"a parameter of the scorer '{self.name}'")]
                 )

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import orjson
-import pyarrow as pa
 
 from aiquery.evaluation.cases import values
 from aiquery.evaluation.comparison import Comparison, changes
@@ -96,26 +95,26 @@ def _data(grid: Grid, session: Session) -> dict[str, Any]:
     """Each list under `calls` is in the order variant, repeat, case."""
     rows, baseline = grid.rows, grid.variants[0]
 
-    def texts(column: Any) -> list[str | None]:
-        batches = grid.store.batches(pa.table({"text": column}))
-        return [clipped(value, _LONGEST_TEXT) for batch in batches for value in values(batch["text"])]
+    def texts(column: str, count: int | None = None) -> list[str | None]:
+        batches = grid.store.batches(rows.select([column])[:count])
+        return [clipped(value, _LONGEST_TEXT) for batch in batches for value in values(batch[0])]
 
     return {
         "variants": grid.variants,
         "repeats": grid.repeats,
         "passOrFail": [grid.is_pass_or_fail(scorer) for scorer in grid.scorers],
         "scorers": grid.scorers,
-        "cases": {name: texts(rows[name][: grid.cases]) for name in ("key", "request", "expected")},
+        "cases": {name: texts(name, grid.cases) for name in ("key", "request", "expected")},
         "changes": [
             [changes(grid, baseline, variant, scorer) for scorer in grid.scorers] for variant in grid.variants
         ],
         "calls": {
-            "result": texts(rows["result"]),
-            "error": texts(rows["errorMessage"]),
+            "result": texts("result"),
+            "error": texts("errorMessage"),
             "latency": np.asarray(rows["latency_ms"]).round(1),
             "trace": values(rows["trace_id"]),
             "spans": waterfalls(rows, session.ai.settings),
             "scores": [values(rows[scorer]) for scorer in grid.scorers],
-            "notes": [texts(rows[note_column(scorer)]) for scorer in grid.scorers],
+            "notes": [texts(note_column(scorer)) for scorer in grid.scorers],
         },
     }

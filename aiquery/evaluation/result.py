@@ -103,7 +103,8 @@ class Evaluation:
     def _remarks(self) -> list[str]:
         """The comparisons, and a first cause for each kind of missing score."""
         rows, remarks = self._grid.rows, list(map(repr, self._comparisons()))
-        causes = [("The first failed call", rows["errorMessage"].is_valid(), "errorMessage")] + [
+        failed = self._grid.store.compute(rows.select(["errorMessage"]), lambda batch: batch[0].is_valid())
+        causes = [("The first failed call", failed, "errorMessage")] + [
             (f"The first call that {name} left unscored", rows[name].is_null(), note_column(name))
             for name in self.scorers
         ]

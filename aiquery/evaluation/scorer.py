@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from aiquery.errors import BudgetError, CancelledError, JournalError, SetupError, excerpt, own_error
+from aiquery.evaluation.answers import OWN_COLUMNS
 from aiquery.evaluation.cases import column_name
 from aiquery.evaluation.session import Session
 from aiquery.evaluation.spec import Spec
@@ -57,6 +58,12 @@ class ReferenceScorer(Scorer):
 
     def check(self, session: Session, rows: pa.Table) -> None:
         self.references(rows)
+        renamed = f"data_{self.expected}".lower() in map(str.lower, rows.column_names)
+        if renamed and self.expected.lower() in OWN_COLUMNS - {"expected"}:
+            raise SetupError(
+                f"'{self.expected}' is a column of the evaluation. To score against the data's, "
+                f"give the scorer '{self.name}' expected='data_{self.expected}'."
+            )
 
     def references(self, rows: pa.RecordBatch) -> pa.Array:
         return rows[column_name(rows.column_names, self.expected, f"the scorer '{self.name}'")]

@@ -10,14 +10,19 @@ from pydantic import Field
 
 from aiquery.datatypes.answer_text import find_answer
 from aiquery.errors import RowError, SetupError, excerpt
-from aiquery.evaluation.cases import text_of, values
+from aiquery.evaluation.cases import retyped, text_of, values
 from aiquery.evaluation.scorer import ReferenceScorer, Score, Unscorable, score_each
 from aiquery.evaluation.session import Session
 
 # A sign or separator before a digit stays, so that -5 is not 5 and 3.14 is not 314.
 _PUNCTUATION = re.compile(r"[-.,:](?!\d)|[!?;\"`*_()\[\]{}\u201c-\u201e«»¿¡。、\u2013\u2014]")
 _APOSTROPHES = re.compile("['\u2018\u2019]")
-_DIGITS = re.compile(r"(?:(?<!\w)-[$€£]?)?(?<![\w.])\.?\d(?:[.,]?\d)*(?:[eE][-+]?\d{1,3})?")
+# Digits within a word such as H2O are no number. Chinese, Japanese and Korean need no space before one.
+_WORD = r"[^\W_\u2e80-\ud7ff]"
+_DIGITS = re.compile(
+    rf"(?:(?<!{_WORD})-[$€£]?)?(?:(?<=\.\.)|(?<!{_WORD})(?<!{_WORD}_)(?<!\.)\.?)"
+    r"\d(?:[.,]?\d)*(?:[eE][-+]?\d{1,3})?"
+)
 _NUMBER = re.compile(r"[-+]?(?=\.?\d)([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d+)?([eE][-+]?\d{1,3})?")
 
 
@@ -38,7 +43,12 @@ class _Matcher(ReferenceScorer):
         """What every row is expected to have, if the scorer itself says so."""
 
     def _wanted(self, rows: pa.RecordBatch) -> list[Any]:
-        return values(self.references(rows)) if self.fixed() is None else [self.fixed()] * len(rows)
+        if self.fixed() is not None:
+            return [self.fixed()] * len(rows)
+        column = self.references(rows)
+        # By way of its digits, or a FLOAT's 0.1 would be 0.10000000149.
+        digits, doubles = (retyped(column.type, pa.float32(), new) for new in (pa.string(), pa.float64()))
+        return values(column.cast(digits).cast(doubles))
 
     def _score(self, answer: Any, expected: Any) -> bool | tuple[bool, str]:
         if expected is None:
@@ -128,7 +138,7 @@ class Numeric(_Matcher):
         wanted = _number(text_of(expected))
         if wanted is None:
             raise Unscorable(f"The expected value '{excerpt(expected, 80)}' is not a number like 1234.5.")
-        found = _DIGITS.findall(answer.replace("\u2212", "-"))
+        found = _DIGITS.findall(re.sub("[\u2212\u2013]", "-", answer))
         got = _number(re.sub("[$€£]", "", found[-1])) if found else None
         if got is None:
             return False, "The answer's last number is missing or unreadable."
@@ -194,7 +204,9 @@ def _accepted(expected: Any) -> list[str]:
     texts = [text for value in listed if value is not None and (text := text_of(value)).strip()]
     if not texts:
         raise Unscorable("The expected value is empty.")
-    return texts
+    # A column's type, and not its author, writes 4 as 4.0, and 1.5 as 1.50.
+    numbers = (f"{Decimal(str(value)):f}" for value in listed if isinstance(value, float | Decimal))
+    return texts + [text.rstrip("0").rstrip(".") if "." in text else text for text in numbers]
 
 
 def _normalized(text: str) -> str:

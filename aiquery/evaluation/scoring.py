@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from aiquery.errors import SetupError, excerpt, own_error
-from aiquery.evaluation.cases import repeated, values
+from aiquery.evaluation.cases import is_answered, repeated, values
 from aiquery.evaluation.engine_scorers import Judge, Similarity, Sql
 from aiquery.evaluation.python_scorer import Python
 from aiquery.evaluation.scorer import Score, Scorer, stops_the_evaluation
@@ -77,7 +77,7 @@ def with_scores(session: Session, rows: pa.Table, scorers: Mapping[str, Scorer])
         points, notes = _scores(session, rows, scorer).columns
         # A failed call must not beat any answer, even where scores are negative.
         if miss := min(0.0, pc.min(points).as_py() or 0.0):
-            points = pc.if_else(pc.equal(rows["status"], "completed"), points, miss)
+            points = pc.if_else(session.store.compute(rows.select(["status"]), is_answered), points, miss)
         scored = scored.append_column(name, points).append_column(note_column(name), notes)
     return scored
 
@@ -87,7 +87,7 @@ def _scores(session: Session, rows: pa.Table, scorer: Scorer) -> pa.Table:
 
     def beside_the_rows(scores: Iterator[Score]) -> Iterator[pa.RecordBatch]:
         for batch in session.store.batches(rows.select(["status"])):
-            listed = [next(scores) if status == "completed" else _FAILED for status in values(batch[0])]
+            listed = [next(scores) if answered else _FAILED for answered in values(is_answered(batch))]
             yield pa.record_batch(list(map(list, zip(*listed, strict=True))), _SCORES)
 
     try:

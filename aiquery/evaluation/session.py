@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from aiquery.errors import AiQueryError, SetupError, own_error
+from aiquery.evaluation.cases import is_answered
 from aiquery.evaluation.store import ROWS_A_BATCH, Store
+from aiquery.planner.statement import in_run
+from aiquery.planner.syntax import Source, Unsure
 from aiquery.udfs import Rows, Usage
 
 if TYPE_CHECKING:
@@ -121,7 +123,7 @@ class Session:
     def answered(self, rows: pa.Table) -> Iterator[pa.RecordBatch]:
         """The rows that have an answer."""
         for batch in self.store.batches(rows):
-            completed = pc.equal(batch["status"], "completed")
+            completed = is_answered(batch)
             if completed.true_count:
                 yield batch.filter(completed) if completed.false_count else batch
 
@@ -134,7 +136,7 @@ class Session:
             self.native(_numbered(_mentioned(rows, expression))).createOrReplaceTempView(view)
         query = f"SELECT {_POSITION}, ({expression}\n) AS __result FROM {view} WHERE status = 'completed'"
         try:
-            selected = self.ai.sql(query)
+            selected = self.ai.sql(self._in_run(query))
             result = selected.to_arrow_table() if self._on_duckdb else selected.toArrow()
         except BaseException:
             with contextlib.suppress(Exception):  # a failed transaction refuses this too
@@ -142,9 +144,19 @@ class Session:
             raise
         self._drop(view)
         result = result.sort_by(_POSITION)
-        if not np.array_equal(result[_POSITION], np.flatnonzero(pc.equal(rows["status"], "completed"))):
+        answered = self.store.compute(rows.select(["status"]), is_answered) if len(rows) else []
+        if not np.array_equal(result[_POSITION], np.flatnonzero(answered)):
             raise SetupError("A SQL scorer must give one value for each row.")
         return result.column(1)
+
+    def _in_run(self, query: str) -> str:
+        """`ai.sql` keeps calls in the `ai.run` around it, but a generated run has no such block."""
+        prefix, dialect = self.ai.settings.prefix, "duckdb" if self._on_duckdb else "databricks"
+        if self.run and not self._named:
+            with contextlib.suppress(Unsure):
+                names = [(prefix + name).lower() for name in self.ai.runtime.signatures]
+                return in_run(Source(query, dialect), names, self.run).text
+        return query
 
     def _drop(self, view: str) -> None:
         connection = self.ai.connection

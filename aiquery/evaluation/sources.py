@@ -11,6 +11,7 @@ from aiquery.evaluation.session import Session
 
 # DuckDB's own batches have a million rows, however long they are.
 _ROWS_A_FETCH = 256
+_BYTES_A_FETCH = 8 * 2**20
 
 
 def read(session: Session, data: Any) -> pa.Table:
@@ -44,9 +45,11 @@ def _from_spark(session: Session, frame: Any) -> pa.Table:
 
     def packed(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in batches:
-            with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as writer:
-                writer.write_batch(batch)
-            yield pa.record_batch({"batch": [sink.getvalue().to_pybytes()]})
+            size = max(1, _BYTES_A_FETCH * len(batch) // max(1, batch.nbytes))
+            for start in range(0, len(batch), size):
+                with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as writer:
+                    writer.write_batch(batch.slice(start, size))
+                yield pa.record_batch({"batch": [sink.getvalue().to_pybytes()]})
 
     schema = frame.limit(0).toArrow().schema
     # `mapInArrow` reads a dot in a column's name as a field.

@@ -37,15 +37,17 @@ def mean_of(means: Scores, pass_or_fail: bool) -> Estimate:
 
 def difference_of(differences: Scores, pass_or_fail: bool) -> Estimate:
     sample = _present(differences)
-    if not pass_or_fail or not sample.size:
-        return _student(sample)
     mean, low, high = _student(sample)
-    assert mean is not None
-    if low is None or high is None or math.isclose(low, high, abs_tol=1e-9):
-        # Equal differences leave t no width. Cases unlike them may still be this share of all.
-        unseen = 1 - _TAIL ** (1 / sample.size)
-        low, high = mean - unseen * (1 + mean), mean + unseen * (1 - mean)
-    return Estimate(mean, max(low, -1.0), min(high, 1.0))
+    if mean is not None and pass_or_fail:
+        if low is None or high is None or math.isclose(low, high, abs_tol=1e-9):
+            # Equal differences leave t no width. Cases unlike them may still be this share of all.
+            unseen = 1 - _TAIL ** (1 / sample.size)
+            low, high = mean - unseen * (1 + mean), mean + unseen * (1 - mean)
+        low, high = max(low, -1.0), min(high, 1.0)
+    # So few changes all go one way by chance too often, whatever t says.
+    if low is not None and high is not None and 0.5 ** np.count_nonzero(sample) > _TAIL:
+        low, high = min(low, 0.0), max(high, 0.0)
+    return Estimate(mean, low, high)
 
 
 def _present(scores: Scores) -> Scores:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import mmap
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -58,6 +58,10 @@ class Store:
             for start in range(0, len(chunk), size):
                 yield chunk.slice(start, size)
             self._release()
+
+    def compute(self, table: pa.Table, function: Callable[[pa.RecordBatch], pa.Array]) -> pa.ChunkedArray:
+        """A small array for each batch. Even a narrow column, read at once, pulls in the pages around it."""
+        return pa.chunked_array(list(map(function, self.batches(table))))
 
     def take(self, table: pa.Table, positions: NDArray[np.intp]) -> pa.Table:
         """As `Table.take`, which would first copy each whole column into one array, of 2 GB at most."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from aiquery.evaluation.cases import values
+from aiquery.evaluation.cases import repeated, values
 from aiquery.evaluation.formats import clipped
 from aiquery.settings import Settings
 from tracing_tables import Span, read_traces
@@ -39,7 +39,10 @@ def waterfalls(rows: pa.Table, settings: Settings) -> list[list[dict[str, Any]]]
             ]
         return lines
 
-    return [flattened(roots.get(call)) for call in zip(traces, values(rows["row_key"]), strict=True)]
+    calls = list(zip(traces, values(rows["row_key"]), strict=True))
+    # Without a key, rows share a rowKey, and none must show another's spans.
+    shared = set(repeated(calls))
+    return [flattened(None if call in shared else roots.get(call)) for call in calls]
 
 
 def _line(span: Span, depth: int, origin: int) -> dict[str, Any]:

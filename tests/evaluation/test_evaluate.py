@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import aiquery
-from aiquery.evaluation import Judge, Similarity, Variant
+from aiquery.evaluation import Exact, Judge, Similarity, Variant
 from tests.child import Child
 from tests.servers.counting import echo, status
 
@@ -168,6 +168,30 @@ def test_a_spent_budget_names_one_run_that_resumes_answers_and_verdicts(engine, 
     assert (server.count, lines(result)["bot", "judge"]["mean"]) == (20, 0.1)
 
 
+def test_a_generated_run_resumes_the_calls_of_a_sql_scorer(engine, server, questions):
+    ai, scorer = engine.register(), "sql:ai_query('model', result) <> ''"
+    first = ai.evaluate(questions, ["bot"], scorers=scorer)
+    again = ai.evaluate(questions, ["bot"], scorers=scorer, run=first.run)
+    assert (server.count, lines(again)["bot", "sql"]["mean"]) == (20, 1)
+
+
+def test_a_budget_that_a_python_scorer_spends_stops_the_evaluation(duckdb_engine, questions):
+    def asking(result):
+        return bool(duckdb_engine.value("SELECT ai_query('model', 'q')"))
+
+    with pytest.raises(aiquery.BudgetError):
+        duckdb_engine.register(max_calls=12).evaluate(questions, ["bot"], scorers=asking)
+
+
+def test_rows_without_a_key_keep_their_own_scores_in_a_callers_trace(duckdb_engine, questions, monkeypatch):
+    monkeypatch.setenv("TRACEPARENT", f"00-{'a' * 32}-{'b' * 16}-01")
+    ai = duckdb_engine.register(trace_destination="main.a.b")
+    for _ in range(2):
+        result = ai.evaluate(questions.drop_columns("id"), ["bot"], run="r")
+    assert duckdb_engine.value("SELECT len(assessments) FROM main.a.b_trace_unified") == 2 * 10
+    assert '"depth"' not in result.report().read_text()
+
+
 def test_scores_and_expected_answers_show_in_the_trace_tables(engine, server, questions):
     ai = engine.register(trace_destination="evals.a.b")
     for _ in range(2):  # the second supersedes the first
@@ -229,6 +253,10 @@ def test_without_content_no_annotation_quotes_an_answer(duckdb_engine, questions
         ({"endpoints": ["bot", {"endpoint": "embed", "instructions": "x"}]}, "no place for instructions"),
         ({"endpoints": ["bot", {"endpoint": "model", "name": "bot"}]}, "Two variants are named 'bot'"),
         ({"endpoints": ["bot", {"response": "nope"}]}, "no column 'nope' for response"),
+        (
+            {"data": pa.table({"question": ["a"], "result": ["b"]}), "scorers": Exact(expected="result")},
+            "expected='data_result'",
+        ),
         ({"scorers": []}, "no scorer"),
         ({"scorers": ["exakt"]}, "Unknown scorer 'exakt'. The scorers are: exact"),
         ({"scorers": ["exact", "exact"]}, "needs the name 'exact'"),

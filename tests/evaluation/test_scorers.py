@@ -1,5 +1,7 @@
 """What each scorer makes of an answer: 1 is a pass, 0 a miss, and None a case that it cannot score."""
 
+from decimal import Decimal
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -17,6 +19,11 @@ CASES = [
     ("exact", "Paris", "Paris", 1),
     ("exact", "paris", "Paris", 0),
     ("exact", "4", 4, 1),
+    ("exact", "4", 4.0, 1),
+    ("exact", "4", 40.0, 0),
+    ("exact", "1.5", Decimal("1.50"), 1),
+    ("exact", "0.1", np.float32(0.1), 1),
+    ("exact", "café", "café".encode(), 1),
     ("exact", "true", True, 1),
     ("exact", "NYC", ["New York", "NYC"], 1),
     ("exact", "None", None, None),
@@ -38,6 +45,11 @@ CASES = [
     ("regex:^a:b=c", "a:b=c", None, 1),
     ("numeric", "3 of them cost $1,200.50.", 1200.5, 1),
     ("numeric", "0.3", 0.1 + 0.2, 1),
+    ("numeric", "0.1", np.float32(0.1), 1),
+    ("numeric", "答案是-42。", -42, 1),
+    ("numeric", "6 by 7 is...42", 42, 1),
+    ("numeric", "_42_ of H2O in tank_3", 42, 1),
+    ("numeric", "\u20135", -5, 1),
     ("numeric", "-$5", "-5", 1),
     ("numeric", "\u22125", 5, 0),
     ("numeric", "pages 3-5", 5, 1),
@@ -55,6 +67,7 @@ CASES = [
     ("json", '{"a": true}', '{"a": 1}', 0),
     ("json", '{"a": {"b": 1}}', '{"a": {"b": 2}}', 0),
     ("json", '{"a": 1, "b": "made up"}', '{"a": 1, "b": null}', 0),
+    ("json", '{"a": [0.1]}', {"a": [np.float32(0.1)]}, 1),
     ("json", "not JSON", {"a": 1}, 0),
     ("json", "{}", "not JSON", None),
     ("json:a", '{"a": 1, "b": 1}', {"a": 1, "b": 2}, 1),
@@ -64,6 +77,7 @@ CASES = [
     ("result::INT / 4", "1", "a", 0.25),
     ("sql:NULLIF(1, 1)", "a", "a", None),
     (lambda result, other, scale=2: scale * len(result + other), "a", "b", 4),
+    (lambda result, Other=None: Other == "x", "a", "b", 1),
     (lambda row: row["result"] == row["expected"], "a", "a", 1),
     (lambda result: (np.True_, "why"), "a", "a", 1),
     (lambda result: "no", "a", "a", None),

@@ -66,6 +66,13 @@ def test_a_few_rows_that_all_flip_prove_as_little_as_a_sign_test(ai, rows, verdi
     assert (stats.binomtest(rows, rows).pvalue < 0.05) == (verdict == "better")
 
 
+@pytest.mark.parametrize(("before", "after"), [(0, 1), (2, 4)])
+@pytest.mark.parametrize(("changed", "same"), [(2, 0), (4, 1), (5, 95), (6, 94)])
+def test_no_verdict_rests_on_fewer_changes_than_a_sign_test_needs(ai, before, after, changed, same):
+    comparison = stored(ai, [before] * (changed + same), [after] * changed + [before] * same).compare()
+    assert (comparison.verdict == "better") == (stats.binomtest(changed, changed).pvalue < 0.05)
+
+
 def test_no_flips_still_leave_an_interval(ai):
     comparison = stored(ai, [0, 1] * 5, [0, 1] * 5).compare()
     assert (
