@@ -21,12 +21,10 @@ def sql(ai: "Registration", query: str, params: "Parameters" = None) -> Any:
 
     >>> ai.sql("SELECT ai_query('bot', q) FROM t ORDER BY id DESC LIMIT 5").show()  # doctest: +SKIP
     """
-    from aiquery.planner.planning import plan
+    from aiquery.planner.running import result
     from aiquery.planner.session import Session
 
-    session = Session(ai, sys._getframe(1))
-    planned = plan(session, query, params)
-    return session.execute(planned.sql, planned.params)
+    return result(Session.of(ai, sys._getframe(1)), query, params)
 
 
 def explain(ai: "Registration", query: str, params: "Parameters" = None) -> "Explanation":
@@ -38,7 +36,7 @@ def explain(ai: "Registration", query: str, params: "Parameters" = None) -> "Exp
     from aiquery.planner.planning import plan
     from aiquery.planner.session import Session
 
-    return plan(Session(ai, sys._getframe(1)), query, params)
+    return plan(Session.of(ai, sys._getframe(1)), query, params)
 
 
 def estimate(ai: "Registration", query: str, params: "Parameters" = None) -> "Estimate":
@@ -50,4 +48,4 @@ def estimate(ai: "Registration", query: str, params: "Parameters" = None) -> "Es
     from aiquery.planner.estimating import estimated
     from aiquery.planner.session import Session
 
-    return estimated(Session(ai, sys._getframe(1)), query, params)
+    return estimated(Session.of(ai, sys._getframe(1)), query, params)

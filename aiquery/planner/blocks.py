@@ -1,12 +1,25 @@
 """One SELECT, taken apart into the clauses that rules move."""
 
 import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from sqlglot import TokenType, exp
 
-from aiquery.planner.calls import is_aggregate
-from aiquery.planner.syntax import Edits, Node, Source, Span, Unsure, in_scope, operands, place, span_of, text
+from aiquery.planner.calls import BINDS_NAMES, GENERATORS, Calls, is_aggregate
+from aiquery.planner.syntax import (
+    Edits,
+    Node,
+    Source,
+    Span,
+    Unsure,
+    in_scope,
+    operands,
+    place,
+    quoted,
+    span_of,
+    text,
+)
 
 _CLAUSES = {
     "with_", "hint", "distinct", "expressions", "from_", "joins", "laterals", "where", "group", "having",
@@ -73,11 +86,6 @@ class Block:
         return [source for source in self.sources if isinstance(source, exp.Join)]
 
     @property
-    def only_table(self) -> str | None:
-        """The name of the one table that it reads."""
-        return self.tables[0].alias_or_name.lower() if len(self.sources) == 1 else None
-
-    @property
     def expressions(self) -> list[Node]:
         return [*self.where, *self.items, *self.grouping, *self.order]
 
@@ -90,11 +98,41 @@ class Block:
         grouped = any(isinstance(clause, exp.Group | exp.Having) for clause in self.grouping)
         return grouped or any(map(is_aggregate, in_scope([*self.items, *self.grouping, *self.order])))
 
+    def keys(self, calls: Calls, without: str = "") -> dict[int, Hashable]:
+        """For the `id` of each call, those in join conditions too, a key that its copies share."""
+        conditions = [join.args["on"] for join in self.joins if join.args.get("on")]
+        found = calls.within(*conditions, *self.expressions)
+        implied = self._implied_tables() if len(found) > 1 else set()
+        return {id(call): calls.key(call, implied, without) for call in found}
+
+    def _implied_tables(self) -> set[tuple[str, str]]:
+        """Each `table.column` that means what `column` alone does."""
+        if any(join.method or join.kind in ("SEMI", "ANTI") for join in self.joins):
+            return set()
+        tables = {table.alias_or_name.lower() for table in self.tables}
+        pairs = {
+            (column.parts[0].name.lower(), column.parts[1].name.lower())
+            for column in in_scope([*self.sources, *self.expressions])
+            if isinstance(column, exp.Column) and column.table and column.parts[0].name.lower() in tables
+        }
+        if not self.joins:
+            return {(table, name) for table, name in pairs if name not in tables}
+        # Where a name stands alone, the engine has found it in just one table.
+        nodes = (
+            n
+            for root in [*self.items, *self.where]
+            for n in root.dfs(prune=lambda n: isinstance(n, (exp.Query, *BINDS_NAMES)))
+        )
+        alone = {node.parts[0].name.lower() for node in nodes if isinstance(node, exp.Column)} - tables
+        alone -= {(output_name(item) or "").lower() for item in self.items if item.alias}
+        alone -= {key.name.lower() for join in self.joins for key in join.args.get("using") or ()}
+        return {(table, name) for table, name in pairs if name in alone}
+
     def has(self, *kinds: type[Node]) -> bool:
         return any(isinstance(node, kinds) for node in in_scope(self.expressions))
 
     def sql(self, edits: Edits) -> str:
-        items = [text(item, edits) for item in self.items]
+        items = [item_text(item, edits) for item in self.items]
         return "\n".join(
             [f"{self.head} {', '.join(items)}", *self.rows(edits, self.where), *self.tail(edits)]
         )
@@ -125,6 +163,16 @@ def subquery(sql: str) -> str:
     return f"(\n{sql}\n)"
 
 
+def with_names(sql: str, names: list[str], dialect: str) -> str:
+    """The query, with these names for its columns."""
+    names = [quoted(name, dialect) for name in names]
+    if dialect == "duckdb":  # whose column list would rename a name that comes twice
+        return (
+            f"SELECT {', '.join(f'#{n} AS {name}' for n, name in enumerate(names, 1))} FROM {subquery(sql)}"
+        )
+    return f"SELECT * FROM {subquery(sql)} AS __result({', '.join(names)})"
+
+
 def is_star(item: Node) -> bool:
     return isinstance(item, exp.Star | exp.Columns) or (
         isinstance(item, exp.Column) and isinstance(item.this, exp.Star)
@@ -134,6 +182,14 @@ def is_star(item: Node) -> bool:
 def output_name(item: Node) -> str | None:
     """None for a star, and where the engine makes up the name."""
     return item.alias_or_name if isinstance(item, exp.Alias | exp.Column) and not is_star(item) else None
+
+
+def item_text(item: Node, edits: Edits) -> str:
+    """A changed item is given a name, or it would be named after our columns."""
+    sql = text(item, edits)
+    if sql == text(item) or is_star(item) or isinstance(item, (exp.Alias, *GENERATORS)):
+        return sql
+    return f"{sql} AS {quoted(output_name(item) or text(item), span_of(item).source.dialect)}"
 
 
 def _head(first_item: Span) -> Span:

@@ -133,7 +133,7 @@ def _calls_after(query: Query, node: Node) -> list[Node]:
 
 
 def _identity(query: Query, call: Node) -> Hashable:
-    return id(call.parent_select), query.calls.key(call, None)
+    return id(call.parent_select), query.calls.key(call)
 
 
 def _with_its_items(query: Query, node: Node) -> list[Node]:
@@ -143,8 +143,8 @@ def _with_its_items(query: Query, node: Node) -> list[Node]:
 
 def _depends_on_an_answer(query: Query, call: Node) -> bool:
     conditions = [node for exit in exits_before(query.calls, call) for node in exit.nodes]
-    own = query.calls.key(call, None)
-    others = [c for c in conditions if {query.calls.key(n, None) for n in query.calls.within(c)} != {own}]
+    own = query.calls.key(call)
+    others = [c for c in conditions if {query.calls.key(n) for n in query.calls.within(c)} != {own}]
     return any(map(query.has_answer, [*query.calls.arguments(call).values(), *others]))
 
 
@@ -158,5 +158,9 @@ def _count_whatever_the_answers(query: Query, call: Node) -> None:
 
 def _mark(query: Query, call: Node, mark: str) -> None:
     source, _, end = span_of(call)
-    after_arguments = max(span_of(argument).end for argument in query.calls.arguments(call).values())
-    query.edits[Span(source, after_arguments, end)] = f", _run => '{mark}')"
+    arguments = query.calls.arguments(call)
+    if given := [node for parameter, node in arguments.items() if parameter.name == "_run"]:
+        query.edits[span_of(given[0])] = f"'{mark}'"
+    else:
+        after_arguments = max(span_of(argument).end for argument in arguments.values())
+        query.edits[Span(source, after_arguments, end)] = f", _run => '{mark}')"

@@ -1,11 +1,11 @@
 """Recognises our calls in an expression, and what may be done with the expressions around them."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 from sqlglot import TokenType, exp
 
-from aiquery.planner.syntax import Node, Unsure, ancestors, in_scope, span_of
+from aiquery.planner.syntax import Node, Unsure, ancestors, in_scope, place, span_of
 from aiquery.udfs import Parameter, Signature, UsageError
 
 VOLATILE = (
@@ -22,6 +22,7 @@ GENERATORS = (exp.Explode, exp.Stack, exp.Inline, exp.Unnest, exp.Aliases)
 _AGGREGATES = (exp.AggFunc, exp.Filter, exp.WithinGroup)
 ACROSS_ROWS = (*_AGGREGATES, exp.Window)
 BINDS_NAMES = (exp.Lambda, exp.Comprehension)
+_LITERAL_WORDS = (TokenType.NUMBER, TokenType.TRUE, TokenType.FALSE, TokenType.NULL)
 _NOT_SCALAR = (*ACROSS_ROWS, *GENERATORS, exp.Anonymous, exp.Any)  # `any` is an aggregate on Spark
 _NOT_PURE = (*_NOT_SCALAR, *VOLATILE, *BINDS_NAMES, exp.Query, exp.Star, exp.Columns, exp.PositionalColumn)
 
@@ -55,14 +56,18 @@ class Calls:
         except UsageError as error:
             raise Unsure(str(error)) from None
 
-    def key(self, call: Node, table: str | None, without: str = "") -> Hashable:
-        """Equal for the same call, however it is spelt. `table` is a qualifier that changes nothing."""
+    def key(self, call: Node, implied: Collection[tuple[str, str]] = (), without: str = "") -> Hashable:
+        """Equal for the same call, however it is spelt. An `implied` (table, column) is the column alone."""
         if call.find(*VOLATILE):
             return span_of(call)
-        arguments = (
-            (p.name, _words(node, table)) for p, node in self.arguments(call).items() if p.name != without
+        implied = () if call.find(exp.Query, *BINDS_NAMES) else implied
+        arguments = self.arguments(call).items()
+        return call.name.lower(), *(
+            (p.name, _words(node, implied)) for p, node in arguments if p.name != without
         )
-        return call.name.lower(), *arguments
+
+    def unknown_functions(self, root: Node) -> list[Node]:
+        return [node for node in root.find_all(exp.Anonymous) if not self._is_known(node)]
 
     def is_scalar(self, nodes: Iterable[Node]) -> bool:
         """Whether each gives one value for one row. A user's own function might not."""
@@ -100,13 +105,18 @@ def _follows_a_dot(node: Node) -> bool:
     return isinstance(node.parent, exp.Dot) and node.arg_key == "expression"
 
 
-def _words(node: Node, table: str | None) -> tuple[Hashable, ...]:
+def _words(node: Node, implied: Collection[tuple[str, str]]) -> tuple[Hashable, ...]:
     words: list[Hashable] = []
+    while isinstance(node, exp.Paren) and place(node.this):
+        node = node.this
     for token in span_of(node).tokens:
-        if token.token_type == TokenType.DOT and words[-1:] == [table] and words[-2:-1] != ["."]:
-            words.pop()
-        elif token.token_type.name.endswith("STRING"):
+        word = token.text.lower() if token.text.isascii() else token.text  # to DuckDB, "É" is not "é"
+        if token.token_type.name.endswith("STRING"):
             words.append((token.token_type, token.text))
+        elif token.token_type in _LITERAL_WORDS:  # which a quoted name may look like
+            words.append((token.token_type, word))
+        elif len(words) > 1 and words[-1] == "." and (words[-2], word) in implied and words[-3:-2] != ["."]:
+            words[-2:] = [word]
         else:
-            words.append(token.text.lower())
+            words.append(word)
     return tuple(words)

@@ -5,7 +5,7 @@ from sqlglot import exp
 from aiquery.planner.blocks import Block, is_star, output_name
 from aiquery.planner.calls import BINDS_NAMES, enclosing
 from aiquery.planner.query import Query
-from aiquery.planner.syntax import Node, Span, Unsure, in_scope, replace, span_of, text
+from aiquery.planner.syntax import Node, Span, Unsure, in_scope, names_a_field, replace, span_of, text
 
 ROWS = "__rows"
 
@@ -22,6 +22,8 @@ class Carried:
         """The SELECT list that reads the tables."""
         self.names: list[str] = []
         self._name_of: dict[tuple[str, str], str] = {}
+        self._spellings: dict[str, str] = {}
+        """DuckDB names a field as the table spells the column, whatever the query writes."""
         self._aliases = {item.alias.lower() for item in block.items if item.alias}
         self._outputs = {(output_name(item) or "").lower() for item in block.items}
 
@@ -30,6 +32,8 @@ class Carried:
         roots = [root for root in roots if not is_star(root) and not self._is_sorted_by_output(root)]
         self._in_scope = set(map(id, in_scope(roots)))
         columns = [column for root in roots for column in self._columns(root)]
+        if query.on_duckdb and any(map(names_a_field, columns)):
+            self._spellings = {name.lower(): name for name in query.columns(block)}
         for column in columns:
             if not self._is_qualified(column):
                 self._carry_name(column.parts[0].name, certain=self._is_certainly_a_column(column))
@@ -42,7 +46,7 @@ class Carried:
 
     def _add(self, item: str, name: str) -> None:
         self.items.append(item)
-        self.names.append(self._query.quoted(name))
+        self.names.append(self._query.quoted(self._spellings.get(name.lower(), name)))
 
     def _carry_star(self, star: Node) -> None:
         query = self._query

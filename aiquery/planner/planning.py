@@ -8,12 +8,12 @@ from typing import Any
 
 from aiquery.errors import excerpt
 from aiquery.planner import purity, rewrite
-from aiquery.planner.blocks import subquery
+from aiquery.planner.blocks import with_names
 from aiquery.planner.calls import Calls
 from aiquery.planner.query import Query
 from aiquery.planner.session import Refused, Schema, Session, used
 from aiquery.planner.statement import Parameters, call_places, find_query, in_run, with_named_parameters
-from aiquery.planner.syntax import Source, Unsure, quoted
+from aiquery.planner.syntax import Source, Unsure
 
 # How each engine refuses a per-row call for its place alone.
 _MISPLACED = re.compile(r"NON_?DETERMINISTIC|side effects|volatile")
@@ -52,7 +52,7 @@ def calls_with(session: Session, prefix: str) -> Calls:
 
 def plan(session: Session, sql: str, params: Parameters) -> Explanation:
     calls = calls_with(session, session.ai.settings.prefix)
-    run = session.ai.runtime.statements.current_run
+    run = session.run_name
     source = None
     try:
         source = Source(sql, session.dialect)
@@ -60,10 +60,10 @@ def plan(session: Session, sql: str, params: Parameters) -> Explanation:
             return Explanation(sql, params, (), ())
         numbered, named = with_named_parameters(source, params)
         statement = find_query(numbered)
-        plain = (source.text, params) if not statement.before else (statement.query.text, None)
-        planner = Planner(session, calls, named)
-        planner.expect(plain[0], plain[1] or used(named, plain[0]))
-        query = in_run(statement.query, calls.signatures, run.name) if run else statement.query
+        query = statement.query
+        planner = Planner(session, calls, named, run=run)
+        # The user's own parameters, where possible, since a column may be named after them.
+        planner.expect(*((query.text, used(named, query.text)) if statement.before else (sql, params)))
         # A view's readers bring their own filters and limits, which a plan made now could hold back.
         planned = None if statement.is_view else planner.best(query)
         if planned is None and not run:
@@ -72,7 +72,7 @@ def plan(session: Session, sql: str, params: Parameters) -> Explanation:
         return Explanation(whole, used(named, whole), planner.rules, planner.notes)
     except Unsure as doubt:
         if run and source and source.tokens[0].text.upper() not in ("INSERT", "UPDATE", "DELETE", "MERGE"):
-            sql = in_run(source, calls.signatures, run.name).text
+            sql = in_run(source, calls.signatures, run).text
         return Explanation(sql, params, (), (str(doubt),))
 
 
@@ -83,8 +83,10 @@ class Planner:
         calls: Calls,
         named: dict[str, Any],
         prepare: Callable[[Query], None] | None = None,
+        run: str | None = None,
     ) -> None:
         self._session, self._calls, self._named, self._prepare = session, calls, named, prepare
+        self._run = run
         self._expected: Schema | None = None
         self.rules: tuple[str, ...] = ()
         self.notes: tuple[str, ...] = ()
@@ -100,9 +102,9 @@ class Planner:
 
     def best(self, source: Source) -> str | None:
         """The rewritten query, or None if it stays as it is."""
-        for check_each in (False, True):
+        for careful in (False, True):
             try:
-                query, sql = self.rewritten(source, check_each)
+                query, sql = self._rewritten(source, careful)
                 self.notes = tuple(dict.fromkeys(query.doubts))
                 if sql == source.text or (self._expected and not query.rules):
                     return None
@@ -115,31 +117,30 @@ class Planner:
                 self.notes = (f"planning failed with {type(error).__name__}: {excerpt(error)}",)
         return None
 
-    def rewritten(self, source: Source, check_each: bool = False) -> tuple[Query, str]:
-        query = self.query(source)
+    def _rewritten(self, source: Source, careful: bool) -> tuple[Query, str]:
+        query = self.query(source, careful)
         if not self._expected and not query.on_duckdb:
             moved = Source(rewrite.without_calls_in_joins(query), source.dialect)
-            earlier, query = query, self.query(moved)
+            earlier, query = query, self.query(moved, careful)
             query.rules, query.doubts = earlier.rules, earlier.doubts
-        return query, rewrite.rewritten(query, check_each)
+        return query, rewrite.rewritten(query)
 
-    def query(self, source: Source) -> Query:
-        query = Query(source, self._calls, lambda sql: self._schema(sql).names)
+    def query(self, source: Source, careful: bool = False) -> Query:
+        query = Query(source, self._calls, lambda sql: self._schema(sql).names, careful)
         if self._prepare:
             self._prepare(query)
         return query
 
     def checked(self, sql: str) -> str:
-        """The query, with the plain query's column names. Its types have to be the same already."""
+        """The query in its run, with the plain query's column names. Its types have to be the same already."""
+        if self._run:
+            sql = in_run(Source(sql, self._session.dialect), self._calls.signatures, self._run).text
         schema, expected = self._schema(sql), self._expected
         if expected is None or schema == expected:
             return sql
         if schema.types != expected.types:
             raise Unsure("the rewritten query would have other types")
-        names = [quoted(name, self._session.dialect) for name in expected.names]
-        if self._session.on_duckdb:
-            return f"SELECT {', '.join(f'#{n} AS {name}' for n, name in enumerate(names, 1))} FROM {subquery(sql)}"
-        return f"SELECT * FROM {subquery(sql)} AS __result({', '.join(names)})"
+        return with_names(sql, expected.names, self._session.dialect)
 
     def _schema(self, sql: str) -> Schema:
         return self._session.schema(sql, used(self._named, sql))

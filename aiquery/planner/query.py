@@ -1,6 +1,7 @@
 """A query being planned: its SELECTs, how they feed each other, and the edits made so far."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 
@@ -15,8 +16,10 @@ Describe = Callable[[str], list[str]]
 
 
 class Query:
-    def __init__(self, source: Source, calls: Calls, describe: Describe) -> None:
+    def __init__(self, source: Source, calls: Calls, describe: Describe, careful: bool) -> None:
         self.source, self.calls, self._describe = source, calls, describe
+        self.careful = careful
+        """For a second attempt: the engine binds each new SELECT, and no call is copied into a filter."""
         self.on_duckdb = source.dialect == "duckdb"
         self.tree = source.parse()
         self.edits: dict[Span, str] = {}
@@ -34,7 +37,6 @@ class Query:
             id(node): cte for node in nodes if isinstance(node, exp.Table) and (cte := _cte_of(node))
         }
         self._readers = [node for node in nodes if id(node) in self._ctes]
-        self._functions = [node for node in nodes if isinstance(node, exp.Anonymous)]
         self.all_calls = [node for node in nodes if calls.is_call(node)]
         above_calls = {id(node) for call in self.all_calls for node in self.downstream(call)}
         self._blocks: dict[int, Block] = {}
@@ -47,6 +49,18 @@ class Query:
     def blocks(self) -> list[Block]:
         """The SELECTs that make calls or read their answers. Each comes after those that it reads."""
         return sorted(self._blocks.values(), key=lambda block: block.span.end)
+
+    @functools.cached_property
+    def reads_names(self) -> bool:
+        """Whether the names of a subquery's columns may become values, or choose columns."""
+        tables = {node.alias_or_name.lower() for node in self.tree.find_all(exp.Table, exp.Subquery)}
+        return any(
+            isinstance(node, exp.Pivot | exp.Columns)
+            or node.args.get("by_name")
+            or (is_star(node) and not isinstance(node.parent, exp.Select | exp.Column | exp.Count))
+            or (isinstance(node, exp.Column) and not node.table and node.name.lower() in tables)
+            for node in self.tree.dfs()
+        )
 
     def sql(self) -> str:
         return Span(self.source, 0, len(self.source.text)).text(self.edits)
@@ -151,7 +165,7 @@ class Query:
 
     def _may_be_read_by_a_function(self, cte: Node) -> bool:
         """As by `query_table('name')`, or by a DuckDB macro over a table that the CTE hides."""
-        unknown = [function for function in self._functions if not self.calls.is_scalar([function])]
+        unknown = self.calls.unknown_functions(self.tree)
         if any(part.name.lower() == cte.alias.lower() for function in unknown for part in function.dfs()):
             return True
         if unknown and self.on_duckdb:

@@ -1,10 +1,13 @@
 """Applies the rules to a query, in their order."""
 
+import contextlib
+from collections import Counter
+
 from aiquery.planner import demand
-from aiquery.planner.blocks import Block
+from aiquery.planner.blocks import Block, with_names
 from aiquery.planner.query import Query
 from aiquery.planner.rules import aliases, calls_last, joins, layers, outer_filters, outer_limit, products
-from aiquery.planner.syntax import Span
+from aiquery.planner.syntax import Node, Span, Unsure, text
 
 
 def without_calls_in_joins(query: Query) -> str:
@@ -14,8 +17,7 @@ def without_calls_in_joins(query: Query) -> str:
     return query.sql()
 
 
-def rewritten(query: Query, check_each: bool = False) -> str:
-    """With `check_each`, the engine binds every new SELECT, and one that it refuses stays as it was."""
+def rewritten(query: Query) -> str:
     for block in query.blocks:
         with query.if_sure(drop=block):
             aliases.write_out(query, block)
@@ -24,20 +26,50 @@ def rewritten(query: Query, check_each: bool = False) -> str:
             with query.if_sure():
                 rule.push_down(query, block)
     for block in query.blocks:
-        plain = block.sql(query.edits) if block.changed else None
+        sql = None
         with query.if_sure():
-            if sql := _planned(query, block):
-                if check_each:
-                    query.describe(block.select, sql)
-                plain = sql
-        if plain:
-            query.edits[block.span] = plain
+            sql = _bound(query, block, _planned(query, block))
+        if not sql and block.changed:
+            if _copies(query, block):
+                raise Unsure("a call that is written twice cannot be made one")
+            sql = block.sql(query.edits)
+        if sql:
+            query.edits[block.span] = _named_as_before(query, block, sql)
     return query.sql()
+
+
+def _bound(query: Query, block: Block, sql: str | None) -> str | None:
+    if sql and query.careful:
+        query.describe(block.select, sql)
+    return sql
+
+
+def _named_as_before(query: Query, block: Block, sql: str) -> str:
+    """The engine has its own spelling for a column without an alias."""
+    if block.select is not query.tree and query.reads_names:
+        with contextlib.suppress(Unsure):  # it may refuse a call's place
+            return with_names(sql, query.describe(block.select, block.span.text()), query.source.dialect)
+    return sql
+
+
+def _copies(query: Query, block: Block) -> list[Node]:
+    keys = block.keys(query.calls)
+    counts = Counter(keys.values())
+    return [call for call in query.calls.within(*block.expressions) if counts[keys[id(call)]] > 1]
 
 
 def _planned(query: Query, block: Block) -> str | None:
     if not query.calls.within(*block.expressions):
         return None
+    # Copies are one call only if their arguments are equal. Each engine refuses a random function here.
+    probe = "try({})" if query.on_duckdb else "count({})"
+    if unknown := [
+        probe.format(text(f)) for call in _copies(query, block) for f in query.calls.unknown_functions(call)
+    ]:
+        try:
+            query.describe(block.select, f"SELECT {', '.join(unknown)} {block.rows(query.edits, [])[0]}")
+        except Unsure:
+            raise Unsure("a call is written twice, with a function that may be random") from None
     wanted = demand.of_output(query, block.select)
     split = None
     with query.if_sure():
@@ -54,6 +86,7 @@ def _planned(query: Query, block: Block) -> str | None:
 
 
 def _layered(query: Query, block: Block, wanted: demand.Demand, edits: dict[Span, str]) -> str | None:
-    with query.if_sure():
+    """Without copies to be made one, a half of a split SELECT can do without its layers."""
+    with contextlib.nullcontext() if _copies(query, block) else query.if_sure():
         return layers.layered(query, block, demand.of_input(query, block, wanted), edits)
     return None

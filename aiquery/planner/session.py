@@ -30,11 +30,22 @@ class Refused(Unsure):
 
 
 class Session:
-    def __init__(self, ai: "Registration", caller: FrameType) -> None:
-        self.ai, self._caller = ai, caller
+    def __init__(self, ai: "Registration", variables: dict[str, Any], run_name: str | None) -> None:
+        self.ai, self._variables, self.run_name = ai, variables, run_name
         self.on_duckdb = ai.engine_kind == "duckdb"
         # Only this dialect reads Spark's `column:field`.
         self.dialect = "duckdb" if self.on_duckdb else "databricks"
+
+    @classmethod
+    def of(cls, ai: "Registration", caller: FrameType) -> "Session":
+        run = ai.runtime.statements.current_run
+        return cls(ai, {**caller.f_globals, **caller.f_locals}, run.name if run else None)
+
+    def kept_for(self, sql: str) -> "Session":
+        """For later use. It holds on to no variable that the query does not name."""
+        words = set(re.findall(r"\w+", sql.lower()))
+        named = {name: value for name, value in self._variables.items() if name.lower() in words}
+        return Session(self.ai, named, self.run_name)
 
     def run(self, sql: str, parameters: Parameters) -> Any:
         """The engine's own lazy result. A statement that is not a query is executed."""
@@ -43,7 +54,7 @@ class Session:
             return connection.sql(sql, args=parameters)
         # DuckDB finds `FROM frame` among the variables of whoever calls it, and that should be our caller.
         ours = {"__connection": connection, "__sql": sql, "__parameters": parameters}
-        return eval(_RUN, self._caller.f_globals, {**self._caller.f_locals, **ours})
+        return eval(_RUN, {}, self._variables | ours)
 
     def execute(self, sql: str, parameters: Parameters) -> Any:
         """As `run`, but under EXPLAIN, DuckDB's optimizer does not get to send a call on constants."""

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +38,7 @@ def find_query(source: Source) -> Statement:
     words = list(map(_word, tokens))
     while words[-1:] == [";"]:
         words.pop()
-    depths = list(itertools.accumulate((word == "(") - (word == ")") for word in words))
+    depths = list(_depths(words))
     start = 0 if _starts_a_query(words, 0) else _start_within(words, depths)
     depth = depths[start] - (words[start] == "(")
     end = next(
@@ -70,7 +70,7 @@ def call_places(source: Source, names: Collection[str]) -> Iterator[tuple[int, i
     tokens = source.tokens
     for index, (name, bracket) in enumerate(itertools.pairwise(tokens)):
         if bracket.token_type == TokenType.L_PAREN and name.text.lower() in names:
-            depths = itertools.accumulate((w == "(") - (w == ")") for w in map(_word, tokens[index + 1 :]))
+            depths = _depths(map(_word, tokens[index + 1 :]))
             length = next((n for n, depth in enumerate(depths, 1) if not depth), None)
             if length and name.token_type != TokenType.STRING:
                 yield index, index + length
@@ -83,9 +83,11 @@ def in_run(source: Source, names: Collection[str], run: str) -> Source:
     else:  # Spark would replace ${...}, even in a string
         literal = run.replace("\\", "\\\\").replace("'", "\\'").replace("$", "\\u0024")
     edits = {}
-    for first, last in call_places(source, names):
+    halves = [f"__{name}_{half}" for name in names for half in ("submit", "collect")]
+    for first, last in call_places(source, {*names, *halves}):
         tokens = source.tokens[first : last + 1]
-        if not any(token.text == "_run" and token.token_type == TokenType.VAR for token in tokens):
+        own = [token for token, depth in zip(tokens, _depths(map(_word, tokens)), strict=True) if depth == 1]
+        if not any(a.text.lower() == "_run" and _word(b) in ("=>", ":=") for a, b in itertools.pairwise(own)):
             comma = "" if tokens[-2].token_type in (TokenType.COMMA, TokenType.L_PAREN) else ", "
             edits[_span(source, last, last)] = f"{comma}_run => '{literal}')"
     return _edited(source, edits)
@@ -99,15 +101,16 @@ def renamed(source: Source, names: Mapping[str, str]) -> Source:
 def with_named_parameters(source: Source, given: Parameters) -> tuple[Source, dict[str, Any]]:
     """A rewrite repeats and reorders text, which `?` would not survive. Equal values get one name."""
     mark = "$" if source.dialect == "duckdb" else ":"
+    fold = str.lower if source.dialect == "duckdb" else str
     if isinstance(given, Mapping):
-        values = {str(key): value for key, value in given.items()}
+        values = {fold(str(key)): value for key, value in given.items()}
     else:
         values = {str(number): value for number, value in enumerate(given or (), 1)}
     named: dict[str, Any] = {}
     edits, count = {}, 0
     for index, token in enumerate(source.tokens if values else ()):
         following = source.tokens[index + 1 : index + 2]
-        suffix = following[0].text if following and following[0].start == token.end + 1 else None
+        suffix = fold(following[0].text) if following and following[0].start == token.end + 1 else None
         if _word(token) == "?" and not (suffix or "").isdigit():
             key, last = str(count := count + 1), index
         elif _word(token) in (mark, "?") and suffix in values:
@@ -130,6 +133,10 @@ def _is_same(one: Any, other: Any) -> bool:
 def _word(token: Token) -> str:
     is_quoted = token.token_type == TokenType.IDENTIFIER or token.token_type.name.endswith("STRING")
     return "'" if is_quoted else token.text.upper()
+
+
+def _depths(words: Iterable[str]) -> Iterator[int]:
+    return itertools.accumulate((word == "(") - (word == ")") for word in words)
 
 
 def _starts_a_query(words: list[str], index: int) -> bool:

@@ -8,12 +8,14 @@ class Queries:
         self.random = random.Random(seed)
         self.odd = '"odd name"' if engine == "duckdb" else "`odd name`"
         self.endpoint = self.pick("model", "bot")
+        self.may_cost_more = False
+        """Whether it has a shape for which docs/planner.md allows more calls than the plain query makes."""
 
     def pick(self, *choices):
         return self.random.choice(choices)
 
     def call(self, table=""):
-        request = self.pick("{t}q", "{t}q", "{t}q || '!'", "{t}{odd}", "upper({t}q)", "concat('n', {t}k)")
+        request = self.pick("{t}q", "{t}q", "{t}q || '!'", "{t}{odd}", "upper({t}q)", "concat('n', {t}id)")
         request = request.format(t=table, odd=self.odd)
         return self.pick(
             f"ai_query('{self.endpoint}', {request})",
@@ -50,9 +52,12 @@ class Queries:
             f"if({cheap}, 'no', {call})",
         )
 
-    def where(self, table="", costly=True):
+    def where(self, table="", costly=True, inner=False):
         conditions = [self.cheap(table) for _ in range(self.pick(0, 1, 1, 2))]
-        conditions += [self.costly(table) for _ in range(costly and self.pick(0, 0, 1))]
+        if costly and self.pick(0, 0, 1):
+            conditions.append(self.costly(table))
+            in_a_branch = conditions[-1].startswith("(")
+            self.may_cost_more |= in_a_branch or (inner and self.endpoint == "model")
         self.random.shuffle(conditions)
         return " WHERE " + " AND ".join(conditions) if conditions else ""
 
@@ -61,7 +66,7 @@ class Queries:
         return order + self.pick("", " LIMIT 3", " LIMIT 4 OFFSET 2")
 
     def asked(self):
-        return f"SELECT {self.pick('*', 'id, k')}, {self.value()} AS r FROM t{self.where()}"
+        return f"SELECT {self.pick('*', 'id, k')}, {self.value()} AS r FROM t{self.where(inner=True)}"
 
     def query(self):
         """Its order is total, so both versions have to give the same list."""

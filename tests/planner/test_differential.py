@@ -1,6 +1,7 @@
-"""A planned query gives what the plain one gives, and never makes more calls."""
+"""A planned query gives what the plain one gives, sends no row twice, and makes no more calls."""
 
 import os
+from collections import Counter
 
 from tests.planner.queries import Queries
 
@@ -15,7 +16,7 @@ def outcome(engine, result):
     before = engine.server.count
     table = engine.arrow(result)
     shape = [(field.name, field.type) for field in table.schema]
-    return shape, [column.to_pylist() for column in table.columns], engine.server.count - before
+    return shape, [column.to_pylist() for column in table.columns], Counter(engine.server.texts[before:])
 
 
 def test_generated_queries(engine):
@@ -26,7 +27,8 @@ def test_generated_queries(engine):
         {
             "id": ids,
             "k": [None if i % 5 == 4 else i % 3 for i in ids],
-            "q": [None if i == 6 else f"q{i % 9}" for i in ids],
+            # No two are equal, or the plain query could give one row another's answer, and so save a call.
+            "q": [None if i == 6 else f"q{i}" for i in ids],
             "odd name": [f"o{i}" if i % 2 else None for i in ids],
         },
         partitions=1,
@@ -35,8 +37,9 @@ def test_generated_queries(engine):
     first = int(os.environ.get("AIQUERY_FIRST_SEED", "0"))
     seeds, saved = range(first, first + SEEDS[engine.name]), 0
     for seed in seeds:
-        sql, params = Queries(seed, engine.name).query()
-        assert not ai.explain(sql, params).notes, sql
+        queries = Queries(seed, engine.name)
+        sql, params = queries.query()
+        assert all("failOnError" in note for note in ai.explain(sql, params).notes), sql
         shape, values, calls = outcome(engine, ai.sql(sql, params))
         try:
             expected = outcome(engine, plain(engine, sql, params))
@@ -46,6 +49,7 @@ def test_generated_queries(engine):
             assert values == outcome(engine, plain(engine, sql.replace("'bot'", "'model'"), params))[1], sql
             continue
         assert (shape, values) == expected[:2], sql
-        assert calls <= expected[2], sql
-        saved += calls < expected[2]
+        assert all(count <= max(1, expected[2][text]) for text, count in calls.items()), sql
+        assert calls.total() <= expected[2].total() or queries.may_cost_more, sql
+        saved += calls.total() < expected[2].total()
     assert saved > len(seeds) / 5

@@ -1,5 +1,6 @@
 """Each rule, by the calls that the server counts."""
 
+import pyarrow as pa
 import pytest
 
 both_flavours = pytest.mark.parametrize("endpoint", ["model", "bot"])
@@ -92,6 +93,48 @@ def test_a_call_written_twice_is_one_answer(engine, server, calls_of):
     assert (sorted(rows), calls) == ([("q0 #17",), ("q0 #7",)], 20)
 
 
+def test_copies_are_one_call_wherever_they_stand(engine, calls_of):
+    ai = engine.register()
+    engine.questions(6)
+    engine.table("u", {"n": [1, 4], "said": ["echo: q1", "echo: q4"]}, partitions=1)
+    call, lenient = "ai_query('bot', q)", "ai_query('bot', q, failOnError => false)"
+    for query, expected in {
+        f"SELECT {lenient}.result, {lenient}.errorMessage FROM t ORDER BY id LIMIT 2": 2,
+        f"SELECT {call} AS a, ai_query('bot', a) FROM t ORDER BY id LIMIT 2": 4,
+        "SELECT ai_query('bot', max(q)), upper(ai_query('bot', max(q))) FROM t GROUP BY id % 2": 2,
+        f"SELECT if(row_number() OVER (ORDER BY id) = 1, {call}, ''), {call} FROM t": 6,
+        f"SELECT {call} FROM t JOIN u ON {call} = said": 6,
+        f"SELECT {call} FROM t JOIN u ON id = n WHERE ai_query('bot', t.q) > 'a'": 2,
+        f"SELECT if(ai_query('bot', id) > 'a', {call}, '') FROM t WHERE {call} > 'a' ORDER BY id LIMIT 2": 12,
+    }.items():
+        assert calls_of(engine, ai.sql(query))[1] == expected, query
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT {0} AS q FROM t ORDER BY {0} LIMIT 2",
+        "SELECT {0}, list_transform([1], lambda n: {0}) FROM t",
+        "SELECT {0} FROM t WHERE {0} > 'a' GROUP BY q",
+        "SELECT {0}, if(id < 3, ai_query('bot', q, failOnError => false).result, '') FROM t",
+        "FROM (SELECT #1, {0} AS r FROM t) WHERE r > 'a' UNION ALL SELECT 0, ai_query('bot', NULL)",
+    ],
+)
+def test_copies_that_cannot_be_moved_are_left_to_duckdb(duckdb_engine, calls_of, query):
+    ai = duckdb_engine.register()
+    duckdb_engine.questions(6)
+    assert calls_of(duckdb_engine, ai.sql(query.format("ai_query('bot', q)")))[1] == 6
+
+
+def test_copies_with_a_users_function_are_one_call_unless_it_is_random(duckdb_engine, con, calls_of):
+    ai = duckdb_engine.register()
+    duckdb_engine.questions(6)
+    con.execute("CREATE MACRO fixed(q) AS q || '?'; CREATE MACRO varied(q) AS q || uuid()")
+    query = "SELECT ai_query('bot', {0}(q)) = ai_query('bot', {0}(q)) FROM t ORDER BY id LIMIT 2"
+    assert calls_of(duckdb_engine, ai.sql(query.format("fixed"))) == ([(True,)] * 2, 2)
+    assert duckdb_engine.column(ai.sql(query.format("varied"))) == [False] * 2
+
+
 def test_sparks_product_does_not_call_again(spark_engine, calls_of):
     ai = spark_engine.register()
     spark_engine.questions(6)
@@ -120,9 +163,19 @@ def test_sparse_rows_and_independent_calls_fill_the_slots(duckdb_engine, server,
     assert server.peak == 200
 
 
-def test_a_limit_on_the_relation_does_not_pay_for_the_table(duckdb_engine, server):
+def test_a_small_limit_on_the_relation_is_planned(duckdb_engine, server, calls_of):
+    ai = duckdb_engine.register()
+    frame = pa.table({"id": range(100_000)})
+    with ai.run("first"):
+        relation = ai.sql("SELECT ai_query('bot', id) FROM frame WHERE id < ? ORDER BY id DESC;", [9000])
+    del frame
+    assert calls_of(duckdb_engine, relation.limit(2, offset=1)) == ([("echo: 8998",), ("echo: 8997",)], 2)
+    assert calls_of(duckdb_engine, relation.head(2)) == ([("echo: 8999",), ("echo: 8998",)], 1)
+
+
+def test_any_other_limit_does_not_pay_for_the_table(duckdb_engine, server):
     ai = duckdb_engine.register()
     duckdb_engine.questions(100_000)
-    assert len(ai.sql("SELECT ai_query('bot', q) FROM t").limit(5).fetchall()) == 5
+    assert len(ai.sql("SELECT ai_query('bot', q) AS r FROM t").select("r").limit(5).fetchall()) == 5
     ai.close()
     assert server.count <= 3 * 2048

@@ -39,6 +39,11 @@ CALL = "ai_query('bot', q)"
         f"WITH a AS (SELECT id, {CALL} FROM t) SELECT (SELECT count(*) FROM query_table('a')) FROM a WHERE id < 2",
         "FROM t FULL JOIN (SELECT 9 AS id) u USING (id) SELECT id, t.id, ai_query('bot', q) ORDER BY 1",
         f"(SELECT {CALL} FROM t ORDER BY id LIMIT 1) UNION ALL SELECT q FROM t ORDER BY 1 LIMIT 3",
+        "SELECT ai_query('bot', to_json(struct_pack(ID, t.Q))::TEXT) FROM t",
+        f"SELECT to_json(s) FROM (SELECT ID, id+1, {CALL} AS r FROM t) s",
+        f"UNPIVOT (SELECT Q, {CALL} AS r FROM t) ON q, r",
+        """SELECT ai_query('bot', q || "1"), ai_query('bot', q || 1) FROM t AS t("1")""",
+        """SELECT ai_query('bot', "É"), ai_query('bot', "é") FROM t AS t("É", "é")""",
     ],
 )
 def test_unusual_syntax_gives_the_plain_result(duckdb_engine, query):
@@ -113,6 +118,17 @@ def test_a_result_stays_in_its_run(engine, server, query):
         assert engine.arrow(ai.sql(query)).equals(first)
     assert server.count == calls == run.reused
     assert first.column_names == engine.connection.sql(query).columns
+
+
+def test_a_call_keeps_the_run_that_it_names(duckdb_engine, server):
+    ai = duckdb_engine.register()
+    duckdb_engine.questions(1)
+    query = """SELECT ai_query('bot', ai_query('bot', q, "_RUN" => 'own'), "_run" => $Run) FROM t"""
+    assert ai.estimate(query, {"run": "own"}).calls == 2
+    for name in ("one", "other"):
+        with ai.run(name):
+            assert ai.sql(query, {"run": "own"}).fetchall() == [("echo: echo: q0",)]
+    assert server.count == 2
 
 
 def test_the_callers_variables_are_tables(duckdb_engine, calls_of):

@@ -4,13 +4,14 @@ The SELECT keeps all of its clauses, and gives the calls' arguments. A new one a
 """
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 
 from sqlglot import exp
 
 from aiquery.planner.blocks import Block, is_star, subquery
 from aiquery.planner.calls import ACROSS_ROWS, BINDS_NAMES, GENERATORS, VOLATILE, enclosing
 from aiquery.planner.query import Query
+from aiquery.planner.rules.branches import exits_before
 from aiquery.planner.syntax import Node, Span, Unsure, in_scope, place, replace, span_of, text
 
 RULE = "limit first"
@@ -41,30 +42,50 @@ def split(query: Query, block: Block) -> Split | None:
         raise Unsure("columns are chosen by a pattern or a position")
 
     groups_by_all = any(isinstance(node, exp.Group) and node.args.get("all") for node in block.grouping)
+    firsts: dict[Hashable, Node] = {}
+    copies = [
+        c
+        for c in query.calls.within(*block.items)
+        if id(c) in late and firsts.setdefault(late[id(c)], c) is not c
+    ]
+    copied = set(map(id, copies))
+    edits = dict(query.edits)
     inner_items: list[Node] = []
     extra: dict[str, Node] = {}
-    columns, outer_items = [], []
+    columns: list[str] = []
+    outputs: list[tuple[Node | str, str]] = []
     for item in block.items:
         names = query.names(block, item)
         if not any(id(call) in late for call in query.calls.within(item)):
             fresh = [query.fresh("column") for _ in names]
-            outer_items += [f"{new} AS {query.quoted(name)}" for new, name in zip(fresh, names, strict=True)]
+            outputs += zip(fresh, names, strict=True)
             inner_items.append(item)
             columns += fresh
             continue
-        edits, pieces = dict(query.edits), {}
-        for piece in _pieces(query, item.unalias(), late):
+        pieces = {}
+        for piece in _pieces(query, item.unalias(), late, copied):
             if groups_by_all and not piece.find(*ACROSS_ROWS):
                 raise Unsure("an argument would become a key of GROUP BY ALL")
             name = query.fresh("value")
             pieces[name] = piece
             replace(edits, piece, name)
-        outer_items.append(f"{text(item.unalias(), edits)} AS {query.quoted(names[0])}")
+        outputs.append((item.unalias(), names[0]))
         # The item's place is filled, so that positions in ORDER BY and GROUP BY keep their meaning.
         first = next(iter(pieces), query.fresh("unused"))
         inner_items.append(pieces.pop(first) if pieces else query.parse_expression("NULL"))
         columns.append(first)
         extra |= pieces
+
+    # A copy reads the columns of the first, so that the outer SELECT still has the same call twice.
+    for copy in sorted(copies, key=lambda call: len(query.calls.within(call))):
+        originals = query.calls.arguments(firsts[late[id(copy)]])
+        for parameter, node in query.calls.arguments(copy).items():
+            if not parameter.constant:
+                edits[span_of(node)] = text(originals[parameter], edits)
+    outer_items = [
+        f"{value if isinstance(value, str) else text(value, edits)} AS {query.quoted(name)}"
+        for value, name in outputs
+    ]
 
     inner = dataclasses.replace(block, items=inner_items + list(extra.values()))
     outer = query.parse_block(f"SELECT {', '.join(outer_items)} FROM __rows")
@@ -81,28 +102,29 @@ def split(query: Query, block: Block) -> Split | None:
     return Split(inner, outer, span_of(outer.tables[0]), wrap)
 
 
-def _late_calls(query: Query, block: Block) -> set[int]:
-    """The calls on which nothing but the SELECT list depends."""
+def _late_calls(query: Query, block: Block) -> dict[int, Hashable]:
+    """The keys of the calls on which nothing but the SELECT list depends."""
     calls = query.calls
-
-    def key(call: Node) -> Hashable:
-        return calls.key(call, block.only_table, without="failOnError")  # which changes no request
-
+    keys = block.keys(calls, without="failOnError")  # which changes no request
     listed = calls.within(*block.items)
-    early = calls.within(
-        *block.where,
-        *block.grouping,
-        *block.order,
-        *items_used_by(query, block, [*block.grouping, *block.order]),
-    )
+    early = calls.within(*items_used_by(query, block, [*block.grouping, *block.order]))
     for call in listed:
         around = enclosing(call)
         if not calls.is_scalar(around) or any(isinstance(node, BINDS_NAMES) for node in around):
             early.append(call)
             if block.limit and not any(isinstance(node, ACROSS_ROWS) for node in around):
                 query.doubts.append("a call is inside a function that might not give one value for each row")
-    keys = set(map(key, early))
-    return {id(call) for call in listed if key(call) not in keys}
+    movable = set(map(id, listed)) - set(map(id, early))
+    held_back = {key for call, key in keys.items() if call not in movable}
+    # An early call in a branch needs that branch's conditions early too, so its item stays in one piece.
+    known = 0
+    while known < len(held_back):
+        known = len(held_back)
+        for item in block.items:
+            own = calls.within(item)
+            if any(keys[id(call)] in held_back and exits_before(calls, call) for call in own):
+                held_back.update(keys[id(call)] for call in own)
+    return {call: key for call, key in keys.items() if key not in held_back}
 
 
 def items_used_by(query: Query, block: Block, clauses: list[Node]) -> list[Node]:
@@ -149,8 +171,12 @@ def _is_kept_whole(query: Query, node: Node) -> bool:
     return isinstance(node, _KEPT_WHOLE) or query.calls.is_call(node) or not query.calls.is_scalar([node])
 
 
-def _pieces(query: Query, node: Node, late: set[int], conditional: bool = False) -> Iterator[Node]:
+def _pieces(
+    query: Query, node: Node, late: Container[int], copied: set[int], conditional: bool = False
+) -> Iterator[Node]:
     """The largest parts that the inner SELECT can compute. A branch stays outside, since it may raise an error."""
+    if id(node) in copied:
+        return
     if id(node) in late:
         children = [value for p, value in query.calls.arguments(node).items() if not p.constant]
     elif any(id(call) in late for call in query.calls.within(node)):
@@ -167,4 +193,4 @@ def _pieces(query: Query, node: Node, late: set[int], conditional: bool = False)
     else:
         children = list(node.iter_expressions())
     for child in children:
-        yield from _pieces(query, child, late, conditional or isinstance(node, _CONDITIONAL))
+        yield from _pieces(query, child, late, copied, conditional or isinstance(node, _CONDITIONAL))

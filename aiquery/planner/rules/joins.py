@@ -17,6 +17,9 @@ RULE = "call before the join"
 def move_calls(query: Query, block: Block) -> None:
     calls = query.calls
     joins = [join for join in block.joins if join.args.get("on") and calls.within(join.args["on"])]
+    if not joins:
+        return
+    keys = block.keys(calls)
     edits, where = dict(query.edits), list(block.where)
     added: dict[int, dict[Hashable, tuple[str, Node]]] = {}
     for join in joins:
@@ -35,10 +38,8 @@ def move_calls(query: Query, block: Block) -> None:
                 continue
             for call, owner in zip(outermost, owners, strict=True):
                 answers = added.setdefault(owner or 0, {})
-                name, _ = answers.setdefault(calls.key(call, None), (query.fresh("answer"), call))
+                name, _ = answers.setdefault(keys[id(call)], (query.fresh("answer"), call))
                 replace(edits, call, name)
-    if not joins:
-        return
 
     for number, answers in added.items():
         table = block.tables[number]
@@ -47,6 +48,18 @@ def move_calls(query: Query, block: Block) -> None:
         edits[span_of(table)] = (
             f"{subquery(f'SELECT *, {columns} FROM {text(table, query.edits)}')} AS {alias}"
         )
+        padded = any(join.side in ("RIGHT", "FULL") for join in block.joins) or block.sources[
+            number
+        ].args.get("side")
+        for copy in calls.within(*block.expressions):
+            if keys[id(copy)] in answers:
+                # A padded row has no answer, and the copy would make no call for it only if its request is NULL.
+                requests = [
+                    node for p, node in calls.arguments(copy).items() if p.required and not p.constant
+                ]
+                if padded and not any(isinstance(node, exp.Column) for node in requests):
+                    raise Unsure("a call in an outer join's condition is written again after the join")
+                replace(edits, copy, answers[keys[id(copy)]][0])
     for star in filter(is_star, block.items):
         qualifier = star.table.lower() if isinstance(star, exp.Column) else None
         names = [

@@ -4,12 +4,13 @@ From the inside out: the conditions without calls, then each other condition aft
 then the calls that are left.
 """
 
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from sqlglot import exp
 
-from aiquery.planner.blocks import Block, is_star, output_name, subquery, where_clause
+from aiquery.planner.blocks import Block, item_text, subquery, where_clause
 from aiquery.planner.calls import ACROSS_ROWS, BINDS_NAMES, GENERATORS, enclosing, is_aggregate
 from aiquery.planner.carried import ROWS, Carried
 from aiquery.planner.demand import Demand
@@ -17,7 +18,7 @@ from aiquery.planner.query import Query
 from aiquery.planner.rules import branches, window
 from aiquery.planner.rules.branches import Exit
 from aiquery.planner.rules.calls_last import items_used_by
-from aiquery.planner.syntax import Node, Span, in_scope, replace, span_of, text
+from aiquery.planner.syntax import Node, Span, Unsure, in_scope, replace, span_of, text
 
 CHEAP_RULE = "cheap filters first"
 ONCE_RULE = "one call, one column"
@@ -39,7 +40,7 @@ class Value:
 
 def layered(query: Query, block: Block, demand: Demand, edits: dict[Span, str]) -> str | None:
     """The SELECT's new text, or None if none of its calls can be moved."""
-    return _Layers(query, block, demand, edits).sql() if query.calls.within(*block.expressions) else None
+    return _Layers(query, block, demand, edits).sql()
 
 
 class _Layers:
@@ -53,6 +54,7 @@ class _Layers:
         self._repeated = (
             [] if self._slides or not query.on_duckdb else list(filter(query.calls.is_pure, self._cheap))
         )
+        self._keys = block.keys(query.calls)
         self._values: dict[Hashable, Value] = {}
         self._value_of: dict[int, Value] = {}
         self._placed: list[Value] = []
@@ -76,7 +78,7 @@ class _Layers:
             if stage < len(self._costly):
                 rows = "\n".join([f"SELECT * {_from(rows)}", *where_clause([self._costly[stage]], edits)])
         query.rules += [CHEAP_RULE] * bool(self._costly and self._cheap)
-        items = ", ".join(map(self._item, block.items))
+        items = ", ".join(item_text(item, edits) for item in block.items)
         return "\n".join([f"{block.head} {items} {_from(rows)}", *block.tail(edits)])
 
     def _find_values(self) -> None:
@@ -93,7 +95,7 @@ class _Layers:
         keys = [item for item in items_used_by(self._query, block, groups) if item.find(exp.Column)]
         in_keys = set(map(id, calls.within(*groups, *keys)))
         aggregated, qualified = block.is_aggregated, block.has(exp.Qualify)
-        on_groups = []
+        on_groups, on_rows = [], []
         for call in listed:
             around = enclosing(call)
             if in_aggregate := any(map(is_aggregate, around)):
@@ -101,15 +103,36 @@ class _Layers:
             before_qualify = any(isinstance(above, exp.Qualify | exp.Window) for above in around)
             if aggregated and not (in_aggregate or id(call) in in_keys):
                 on_groups.append(call)
-            elif not qualified or before_qualify or in_aggregate or self._key(call) in self._values:
+            else:
+                on_rows.append(call)
+                if not qualified or before_qualify or in_aggregate:
+                    self._use(call, last, [])
+        # What is better left to the engine still has to share the answer of a copy that is not.
+        for call in on_rows:
+            if id(call) not in self._value_of and self._keys[id(call)] in self._values:
                 self._use(call, last, [])
         for call in on_groups:
-            value = self._values.get(self._key(call))
+            value = self._values.get(self._keys[id(call)])
             if value and any(id(use) in in_keys for use in value.uses):
                 value.uses.append(call)
 
-    def _key(self, call: Node) -> Hashable:
-        return self._calls.key(call, self._block.only_table)
+        self._check_copies(on_groups)
+
+    def _check_copies(self, on_groups: list[Node]) -> None:
+        """The engine recognises a call that is written twice, but not once we have moved just one of the two."""
+        copies = Counter(self._keys.values())
+        if not self._query.on_duckdb:  # Spark calls again for a group in any case
+            copies.subtract(self._keys[id(call)] for call in on_groups)
+        if any(len(value.uses) < copies[key] for key, value in self._values.items()):
+            raise Unsure("a call is written twice, and one of the two cannot be moved")
+        # Calls that differ only in failOnError share a request if DuckDB gives them the very same rows.
+        requests = self._block.keys(self._calls, without="failOnError")
+        guards: dict[Hashable, str | None] = {}
+        for value in self._values.values() if self._query.on_duckdb else ():
+            if request := requests.get(id(value.uses[0])):
+                guard = branches.reached(value.paths, {})
+                if guards.setdefault((value.stage, request), guard) != guard:
+                    raise Unsure("a call is written with and without failOnError, in different branches")
 
     def _use(self, call: Node, stage: int, before: list[Exit]) -> None:
         exits = branches.exits_before(self._calls, call)
@@ -119,10 +142,10 @@ class _Layers:
             return
         known = [all(map(self._can_move, exit.nodes)) for exit in exits]
         if not all(known):
-            if self._query.on_duckdb and self._key(call) not in self._values:
+            if self._query.on_duckdb and self._keys[id(call)] not in self._values:
                 return  # DuckDB itself skips a branch that is not taken
             exits = exits[: known.index(False)]
-        value = self._value_of[id(call)] = self._values.setdefault(self._key(call), Value(stage))
+        value = self._value_of[id(call)] = self._values.setdefault(self._keys[id(call)], Value(stage))
         value.uses.append(call)
         value.paths.append(before + exits)
         for number, exit in enumerate(exits):
@@ -208,13 +231,6 @@ class _Layers:
             sent.append(label + (_guarded(sql, guard) if varies else sql))
             typed.append(label + ("NULL" if parameter.required and varies else sql))
         return ", ".join(sent), ", ".join(typed)
-
-    def _item(self, item: Node) -> str:
-        """A changed item is given a name, or it would be named after our columns."""
-        sql = text(item, self._edits)
-        if sql == text(item) or is_star(item) or isinstance(item, (exp.Alias, *GENERATORS)):
-            return sql
-        return f"{sql} AS {self._query.quoted(output_name(item) or text(item))}"
 
 
 def _guarded(sql: str, guard: str | None) -> str:

@@ -77,7 +77,14 @@ def _in_terms_of(
             per_group = query.calls.anywhere(value) and inner.is_aggregated
             # The engine knows whether it may put one call's condition ahead of another's.
             second = query.calls.anywhere(value) and has_costly
-            if per_group or second or not query.calls.is_pure(value) or not value.find(exp.Column):
+            uncopyable = query.careful and query.calls.anywhere(value)
+            if (
+                per_group
+                or second
+                or uncopyable
+                or not query.calls.is_pure(value)
+                or not value.find(exp.Column)
+            ):
                 return None
             meaning = text(value) if isinstance(value, exp.Column) else f"({text(value)})"
         edits[span_of(column)] = ".".join([meaning, *map(query.quoted, path[1:])])

@@ -13,6 +13,7 @@ OVERLAP_RULE = "independent calls overlap"
 # first, and `ai.sql(...).show()` would pay for the whole table.
 _LONGEST_STREAMING_LEAD = 2047
 _LEADS = 2
+ROWS_AHEAD = _LEADS * _LONGEST_STREAMING_LEAD
 
 
 def delayed(query: Query, rows: str) -> str:
