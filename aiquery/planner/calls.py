@@ -66,8 +66,8 @@ class Calls:
             (p.name, _words(node, implied)) for p, node in arguments if p.name != without
         )
 
-    def unknown_functions(self, root: Node) -> list[Node]:
-        return [node for node in root.find_all(exp.Anonymous) if not self._is_known(node)]
+    def unknown_functions(self, nodes: Iterable[Node]) -> list[Node]:
+        return [node for node in nodes if isinstance(node, exp.Anonymous) and not self._is_known(node)]
 
     def is_scalar(self, nodes: Iterable[Node]) -> bool:
         """Whether each gives one value for one row. A user's own function might not."""

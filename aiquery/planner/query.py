@@ -37,6 +37,7 @@ class Query:
             id(node): cte for node in nodes if isinstance(node, exp.Table) and (cte := _cte_of(node))
         }
         self._readers = [node for node in nodes if id(node) in self._ctes]
+        self._unknown_functions = calls.unknown_functions(nodes)
         self.all_calls = [node for node in nodes if calls.is_call(node)]
         above_calls = {id(node) for call in self.all_calls for node in self.downstream(call)}
         self._blocks: dict[int, Block] = {}
@@ -165,7 +166,7 @@ class Query:
 
     def _may_be_read_by_a_function(self, cte: Node) -> bool:
         """As by `query_table('name')`, or by a DuckDB macro over a table that the CTE hides."""
-        unknown = self.calls.unknown_functions(self.tree)
+        unknown = self._unknown_functions
         if any(part.name.lower() == cte.alias.lower() for function in unknown for part in function.dfs()):
             return True
         if unknown and self.on_duckdb:

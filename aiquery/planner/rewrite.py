@@ -58,18 +58,21 @@ def _copies(query: Query, block: Block) -> list[Node]:
     return [call for call in query.calls.within(*block.expressions) if counts[keys[id(call)]] > 1]
 
 
+def _check_not_random(query: Query, block: Block) -> None:
+    """Copies are one call only if their arguments are equal."""
+    unknown = query.calls.unknown_functions(node for call in _copies(query, block) for node in call.dfs())
+    probe = "try({})" if query.on_duckdb else "count({})"  # where each engine refuses a random function
+    if items := ", ".join(probe.format(text(function)) for function in unknown):
+        try:
+            query.describe(block.select, f"SELECT {items} {block.rows(query.edits, [])[0]}")
+        except Unsure:
+            raise Unsure("a call is written twice, with a function that may be random") from None
+
+
 def _planned(query: Query, block: Block) -> str | None:
     if not query.calls.within(*block.expressions):
         return None
-    # Copies are one call only if their arguments are equal. Each engine refuses a random function here.
-    probe = "try({})" if query.on_duckdb else "count({})"
-    if unknown := [
-        probe.format(text(f)) for call in _copies(query, block) for f in query.calls.unknown_functions(call)
-    ]:
-        try:
-            query.describe(block.select, f"SELECT {', '.join(unknown)} {block.rows(query.edits, [])[0]}")
-        except Unsure:
-            raise Unsure("a call is written twice, with a function that may be random") from None
+    _check_not_random(query, block)
     wanted = demand.of_output(query, block.select)
     split = None
     with query.if_sure():

@@ -16,7 +16,11 @@ def outcome(engine, result):
     before = engine.server.count
     table = engine.arrow(result)
     shape = [(field.name, field.type) for field in table.schema]
-    return shape, [column.to_pylist() for column in table.columns], Counter(engine.server.texts[before:])
+    return (
+        shape,
+        [column.to_pylist() for column in table.columns],
+        Counter(call.text for call in engine.server.received[before:]),
+    )
 
 
 def test_generated_queries(engine):
