@@ -134,7 +134,9 @@ def test_a_type_nested_past_the_limit_stops_the_statement(engine, server, argume
     assert server.count == 0
 
 
-@pytest.mark.parametrize("wait", ["1e9", "1e999", "-1", "soon", "Mon, 01 Jan 9999 00:00:00 GMT"])
+@pytest.mark.parametrize(
+    "wait", ["1e9", "1e999", "-1", "soon", *(f"Mon, 01 Jan {year} 00:00:00 GMT" for year in (9999, 99999))]
+)
 def test_no_retry_after_holds_a_row_past_its_limits(duckdb_engine, server, wait):
     server.answer = lambda call: status(503, Retry_After=wait)
     duckdb_engine.register(max_attempts=2)

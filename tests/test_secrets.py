@@ -11,7 +11,7 @@ import pytest
 from aiohttp import web
 
 from tests.engines import everything_in
-from tests.servers.counting import echo, status
+from tests.servers.counting import responses_reply, status
 from tests.servers.loopback import LoopbackServer
 
 SECRET = "sk-planted-0123456789"
@@ -20,6 +20,8 @@ FAULTS = {
     "refused": lambda call, seen: status(400, seen),
     "busy": lambda call, seen: status(503, seen),
     "broken": lambda call, seen: status(500, str(seen)),
+    "page": lambda call, seen: status(200, f"<html>{seen}"),
+    "other shape": lambda call, seen: {"headers": seen["error"]["message"]},
     "dropped": lambda call, seen: call.drop(),
 }
 STOPS = {
@@ -33,7 +35,8 @@ def quoting(call):
         "error": {"message": f"{call.headers['Authorization']} {call.headers['X-Key']} {call.request.url}"}
     }
     fault = (FAULTS | STOPS).get(call.text)
-    return fault(call, seen) if fault else echo(call)
+    trace = {"data": {"spans": [{"start_time": 1, "attributes": seen}]}}
+    return fault(call, seen) if fault else responses_reply("fine") | {"databricks_output": {"trace": trace}}
 
 
 class Collector(LoopbackServer):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -45,7 +46,9 @@ def read_tools(tools: Any) -> tuple[list[Json], list[Hosted]]:
     hosted = [_hosted(tool) for tool in tools if tool.get("type") != "function"]
     names = [*(tool["name"] for tool in functions), *map(str, hosted)]
     if len(set(names)) < len(names):
-        raise SetupError(f"The tool {excerpt(max(names, key=names.count))} is named twice. Name it once.")
+        raise SetupError(
+            f"The tool {excerpt(Counter(names).most_common(1)[0][0])} is named twice. Name it once."
+        )
     return functions, hosted
 
 

@@ -4,9 +4,9 @@ import asyncio
 import random
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from aiquery.errors import SetupError
+from aiquery.errors import RowError, SetupError
 from aiquery.protocols import reading
 from aiquery.protocols.base import NotTaken, OutcomeUnknown, Reply, Request
 from aiquery.runtime.exchange import LiveExchange
@@ -42,7 +42,10 @@ async def _until_answered(job: "Job", lane: Lane, exchange: LiveExchange, reques
         job.attempts += 1
         try:
             return _account(job, lane, exchange, await target.protocol.attempt(exchange, request))
-        except (NotTaken, OutcomeUnknown) as caught:
+        except RowError as caught:
+            caught.args = (exchange.redact(str(caught)),)  # it may quote a reply that came under HTTP 200
+            if not isinstance(caught, NotTaken | OutcomeUnknown):
+                raise
             error = caught
 
         if isinstance(error, OutcomeUnknown):
@@ -113,12 +116,23 @@ def _account(job: "Job", lane: Lane, exchange: LiveExchange, reply: Reply) -> Re
         job.services.progress.tokens += used
         if exchange.estimated_tokens:
             lane.pacer.settle(exchange.estimated_tokens, used)
+    if reply.agent_trace:
+        _redact_within(reply.agent_trace, exchange)  # in place, since `raw` holds the same object
     if reply.problem:
         reply.problem = exchange.redact(reply.problem)
         reply.raw = exchange.redact(reading.json_text(reply.raw))
     if job.trace and reply.agent_trace:
         job.trace.graft(reply.agent_trace, exchange.span_id)
     return reply
+
+
+def _redact_within(value: Any, exchange: LiveExchange) -> None:
+    """An agent's own trace may record the headers that it was called with."""
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(item, str):
+            value[key] = exchange.redact(item)
+        elif isinstance(item, dict | list):
+            _redact_within(item, exchange)
 
 
 def _sentence(error: Exception) -> str:

@@ -64,8 +64,6 @@ class CallTrace:
     def graft(self, agent_trace: Json, parent_id: str | None) -> None:
         """Put an agent's own trace under the request that returned it."""
         for span in spans_from_mlflow(agent_trace, self.trace_id, parent_id or self.span_id):
-            # An agent that uses aiquery itself must not add rows to our `ai_calls`.
-            span.attributes.pop("aiquery.run", None)
             if not self._content:
                 span.attributes = {k: v for k, v in span.attributes.items() if k.startswith(_WITHOUT_CONTENT)}
                 span.error, span.events = span.error and "failed", ()

@@ -202,6 +202,9 @@ def _retry_after(response: aiohttp.ClientResponse, body: Any) -> float | None:
     try:
         seconds = float(given)
     except ValueError:
-        date = email.utils.parsedate_tz(given)
-        seconds = email.utils.mktime_tz(date) - time.time() if date else math.nan
+        try:
+            date = email.utils.parsedate_tz(given)
+            seconds = email.utils.mktime_tz(date) - time.time() if date else math.nan
+        except (ValueError, OverflowError):
+            return None
     return max(0.0, seconds) if math.isfinite(seconds) else None
