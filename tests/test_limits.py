@@ -159,3 +159,11 @@ def test_a_budget_of_tokens_holds_without_reported_usage(duckdb_engine, server):
     duckdb_engine.questions(100)
     assert "max_tokens=1000" in str(duckdb_engine.error("SELECT ai_query('bot', q) FROM t"))
     assert server.count <= 10
+
+
+def test_rows_that_name_their_endpoints_fill_the_slots_of_each(engine, server):
+    server.delay = 0.5
+    engine.register(endpoints={f"e{i}": server.endpoints["bot"] for i in range(6)}, max_concurrency=4)
+    engine.questions(72, partitions=1)
+    assert set(engine.column("SELECT ai_invoke('e' || (id % 6), q).status FROM t")) == {"completed"}
+    assert server.peak == 24

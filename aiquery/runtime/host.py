@@ -87,11 +87,13 @@ class Runtime:
         self, usage: Usage, statement: str, rows: pa.RecordBatch, occurrences: Rows | None
     ) -> list[bytes | None]:
         plan = self.plan(usage)
-        calls, size = self.calls(plan, rows), self.window_size(plan)
+        calls = self.calls(plan, rows)
 
         async def start_when_there_is_room() -> list[bytes | None]:
             claim = self.statements.claim(statement, plan, plan)
-            await claim.until(lambda: claim.unfinished <= 2 * size and not self.is_full(claim))
+            await claim.until(
+                lambda: claim.unfinished <= 2 * self.window_size(claim) and not self.is_full(claim)
+            )
             await self.raise_if_stopped(claim)
             return self.start(claim, calls, occurrences)
 
@@ -153,15 +155,6 @@ class Runtime:
     def calls(self, plan: Plan, rows: pa.RecordBatch) -> list[Call | None]:
         return calls_of(plan, rows, self.resolve)
 
-    def window_size(self, plan: Plan) -> int:
-        """The rows that it takes to fill the endpoint's slots."""
-        if plan.target is None:
-            declared = [endpoint.max_concurrency or 0 for endpoint in self.settings.endpoints.values()]
-            return max(1, max([self.settings.max_concurrency, *declared]) // self.services.shares)
-        target = plan.target.loop_over or plan.target
-        rows_a_call = target.settings.batch_size if target.protocol.batches else 1
-        return concurrency(target, self.settings, self.services.shares) * rows_a_call
-
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
         """Run on the event loop, from an engine's thread."""
         try:
@@ -180,6 +173,7 @@ class Runtime:
         origin = origin if claim.plan.per_row else None
         keys = self._slots.keys_of(claim.statement.id, calls, origin, self._resumable)
         if present:
+            claim.targets.update(call.target for call in present)
             self.services.progress.watch(
                 claim.statement.id, self.scheduler.in_flight, lambda: self.scheduler.idle
             )
@@ -191,6 +185,15 @@ class Runtime:
         if self.scheduler.idle:
             self.services.progress.rest()
         return self.scheduler.results(claim, keys) if any(keys) else [None] * len(keys)
+
+    def window_size(self, claim: Claim) -> int:
+        """The rows that it takes to fill the slots of the claim's endpoints."""
+        rows = 0
+        for named in filter(None, claim.targets or [claim.plan.target]):
+            target = named.loop_over or named
+            rows_a_call = target.settings.batch_size if target.protocol.batches else 1
+            rows += concurrency(target, self.settings, self.services.shares) * rows_a_call
+        return rows or max(1, self.settings.max_concurrency // self.services.shares)
 
     def is_full(self, claim: Claim) -> bool:
         return claim.unfinished_bytes > _MOST_UNFINISHED_BYTES

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from aiquery.endpoints.target import Target
 from aiquery.errors import AiQueryError, JournalError
 from aiquery.runtime.plan import Plan
 from aiquery.runtime.recorder import Recorder
@@ -74,6 +75,8 @@ class Claim:
     closed: bool = False
     unfinished: int = 0
     unfinished_bytes: int = 0
+    targets: set[Target] = field(default_factory=set)
+    """Those that its rows have named so far."""
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property

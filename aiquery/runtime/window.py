@@ -32,7 +32,7 @@ class Window:
         self._runtime = runtime
         self._plan = plan
         self._task = task
-        self._size = runtime.window_size(plan)
+        self._size = 0
         self._claim: Claim = runtime.loop.call(runtime.statements.claim, task.statement, plan, self)
         self._keys: deque[bytes | None] = deque()
         self._ready = 0
@@ -59,6 +59,7 @@ class Window:
         await runtime.raise_if_stopped(claim)
         if calls:
             self._keys += runtime.start(claim, calls, self._task)
+        self._size = runtime.window_size(claim)
         await claim.until(lambda: self._worth_a_turn(last), _HEARTBEAT_SECONDS)
         await runtime.raise_if_stopped(claim)
 
