@@ -28,6 +28,7 @@ class Cases:
             raise SetupError(f"The data has two columns named '{excerpt(twice[0])}'. Rename one.")
         if not len(table):
             raise SetupError("The data has no rows, so there is nothing to evaluate.")
+        _check_types(table)
 
         def chosen(name: str | None, usual: str, purpose: str) -> str | None:
             if name is None and usual not in map(str.lower, names):
@@ -48,6 +49,18 @@ class Cases:
 
     def column(self, name: str, purpose: str) -> pa.Table:
         return self.table.select([column_name(self.table.column_names, name, purpose)])
+
+
+def _check_types(table: pa.Table) -> None:
+    """Scoring picks rows, and that must not fail once the calls are paid for."""
+    for name, column in zip(table.column_names, table[:1].columns, strict=True):
+        try:
+            column.take([0])
+        except pa.ArrowNotImplementedError:
+            raise SetupError(
+                f"Arrow cannot pick rows of '{excerpt(name)}', whose type is {excerpt(column.type)}. "
+                "Cast that column, or leave it out."
+            ) from None
 
 
 def _checked_keys(store: Store, keys: pa.Table) -> pa.Table:
@@ -111,6 +124,8 @@ def retyped(kind: pa.DataType, old: pa.DataType, new: pa.DataType) -> pa.DataTyp
         return pa.list_(inner(kind.value_field))
     if pa.types.is_large_list(kind):
         return pa.large_list(inner(kind.value_field))
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(inner(kind.value_field), kind.list_size)
     if pa.types.is_dictionary(kind):
         return pa.dictionary(kind.index_type, retyped(kind.value_type, old, new), kind.ordered)
     return new if kind == old else kind

@@ -35,8 +35,9 @@ def read(session: Session, data: Any) -> pa.Table:
 
 
 def _without_views(schema: pa.Schema) -> pa.Schema:
-    """Polars gives its text as views, from which Arrow can neither take nor filter rows."""
-    return pa.schema(retyped(pa.struct(schema), pa.string_view(), pa.large_string()), schema.metadata)
+    """Polars gives text and bytes as views, from which Arrow can neither take nor filter rows."""
+    fields = retyped(pa.struct(schema), pa.string_view(), pa.large_string())
+    return pa.schema(retyped(fields, pa.binary_view(), pa.large_binary()), schema.metadata)
 
 
 def _from_spark(session: Session, frame: Any) -> pa.Table:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 
 import aiquery
@@ -119,3 +120,19 @@ def test_other_kinds_of_data(ai, server, questions, small_batches, convert):
     result = ai.evaluate(convert(questions), ["bot", "model"], scorers=["exact", "result = expected"])
     assert result.summary()["mean"].to_pylist() == [0.5, 0.5, 0.4, 0.4]
     assert result.compare().regressed["request"].to_pylist() == ["q0"]
+
+
+def test_polars_columns_of_bytes_and_arrays_are_carried_along(duckdb_engine, server, questions):
+    server.answer = lambda call: status(400) if call.text == "q0" else echo(call)
+    ai = duckdb_engine.register(trace_destination="main.agents.support")
+    data = pl.from_arrow(questions).with_columns(image=b"x", pair=pl.concat_arr("question", "answer"))
+    result = ai.evaluate(data, ["bot"])
+    assert result.summary()["mean"].to_pylist() == [0.4]
+    assert result.rows.select("image, pair[1]").fetchall() == [(b"x", f"q{i}") for i in range(10)]
+
+
+def test_a_column_whose_rows_cannot_be_picked_is_refused_before_any_call(ai, server, questions):
+    data = questions.append_column("packed", pc.run_end_encode(questions["answer"]))
+    with pytest.raises(aiquery.SetupError, match="cannot pick rows of 'packed'"):
+        ai.evaluate(data, ["bot"])
+    assert server.count == 0
