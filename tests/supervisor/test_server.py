@@ -105,9 +105,16 @@ def test_a_malformed_request_puts_no_key_in_the_log(serve, monkeypatch, caplog):
     monkeypatch.setenv("AIQUERY_API_KEY", "planted-key")
     client = serve()
     assert post(client, json=HELLO, headers={"Authorization": b"Bearer \xff"}).status_code == 401
-    too_long = {"Authorization": "Bearer " + "planted-key" * 1000}
+    too_long = {"Authorization": "Bearer " + "planted-key" * 6000}
     assert post(client, json=HELLO, headers=too_long).status_code == 400
     assert "planted-key" not in caplog.text
+
+
+@pytest.mark.parametrize("header", [{"Cookie": "a" * 20_000}, {"traceparent": b"\xff"}])
+def test_a_header_of_no_use_to_the_server_is_ignored(serve, header):
+    client = serve()
+    started = post(client, json=HELLO | {"background": True}, headers=header).raise_for_status().json()
+    assert finished(client, client.responses.retrieve(started["id"])).output_text == "echo: hi"
 
 
 def test_a_silent_stream_is_kept_alive(serve, server, monkeypatch):

@@ -24,6 +24,8 @@ _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 75
 # Once the runs have ended, clients have this long to take their responses.
 _LAST_WRITE_SECONDS = 10
+# A token or a cookie that a proxy passes on may be longer than aiohttp's 8 KB.
+_HEADER_BYTES = 64 * 1024
 
 
 @contextlib.contextmanager
@@ -63,6 +65,7 @@ async def _serve(app: web.Application, listener: socket.socket) -> web.AppRunner
         auto_decompress=False,
         handler_cancellation=True,
         keepalive_timeout=_KEEP_ALIVE_SECONDS,
+        max_field_size=_HEADER_BYTES,
         shutdown_timeout=_LAST_WRITE_SECONDS,
     )
     await runner.setup()

@@ -55,7 +55,8 @@ class Runs:
             raise Refusal(429, f"The server {reason}. Ask again later.", {"Retry-After": "1"})
         run = self._prepare(order, target, new_response(order))
         if order.body.background:
-            self._store.add(run.response, {"body": body, "traceparent": traceparent})
+            valid = traceparent if order.parent_span else ""  # another may not even be UTF-8
+            self._store.add(run.response, {"body": body, "traceparent": valid})
         self._launch(run)
         return run
 
