@@ -64,16 +64,23 @@ def _delimited(path: Path) -> pa.RecordBatchReader:
     return pa.RecordBatchReader.from_batches(schema, batches())
 
 
+def _separator(header: str) -> str:
+    """A header without one is a single name, and NUL leaves each line in one piece."""
+    unquoted = re.sub('"[^"]*"', "", header)
+    return "\t" if "\t" in unquoted.strip() else max("\0,;|\t", key=unquoted.count)
+
+
 def _rows(path: Path) -> Iterator[list[str | None]]:
     """The header, and then each row that has a value."""
     csv.field_size_limit(2**31 - 1)
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            header = next((line for line in file if line.strip()), "")
-            # On a tie, the header is one name, and NUL leaves each line in one piece.
-            separator = max("\0,;\t|", key=lambda mark: len(next(csv.reader([header], delimiter=mark))))
+            separator = _separator(next((line for line in file if line.strip()), ""))
             file.seek(0)
-            reader, width = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True), None
+            # The strict reader refuses spaces after a closing quote.
+            padded = re.compile(rf'(?<=[^" {separator}])("(?:"")*) +(?=[{separator}\r\n]|$)')
+            lines = (padded.sub(r"\1", line) if '" ' in line else line for line in file)
+            reader, width = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), None
             for row in reader:
                 if any(cells := [cell.strip(" ") or None for cell in row]):
                     if len(cells) != (width := width or len(cells)):
