@@ -75,10 +75,14 @@ class Scheduler:
         return not self._jobs
 
     async def drain(self, seconds: float | None = None) -> None:
-        """Let the requests and tools in progress finish, since they are paid for."""
+        """Let the requests and tools in progress finish, since they are paid for.
+
+        A job that follows a run is waited for only until its next pause: a resume can follow that run too.
+        """
+        jobs = list(self._jobs.values())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while any(job.busy and not job.wanted for job in self._jobs.values()):
+                while jobs := [job for job in jobs if job.busy and not job.wanted]:
                     await asyncio.sleep(0.01)
 
     async def abort(self) -> None:

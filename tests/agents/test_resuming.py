@@ -68,6 +68,18 @@ def test_after_a_cancel_on_spark(spark_engine, durable):
     cancel_and_resume(spark_engine, durable, {"agent": durable.endpoint})
 
 
+def test_closing_does_not_wait_for_runs_that_a_resume_can_follow(duck, durable):
+    """With so many, one is always connected."""
+    durable.held, durable.time_limit = True, 0.3
+    ai = duck.register({"agent": durable.endpoint | {"requests_per_minute": 12_000}})
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(duck.error, "SELECT ai_invoke('agent', 'q' || id) FROM range(50) t(id)")
+        durable.wait_for(50)
+        ai.cancel()
+    ai.close()
+    assert durable.in_flight == 50
+
+
 def test_after_a_timeout(duck, held):
     server, endpoints = held
     server.time_limit = 0.1
