@@ -23,6 +23,7 @@ ANSWER = ""
 GENERATED_RUN_SECONDS = 7 * 24 * 3600
 
 _KEYS_A_QUERY = 2000
+_CACHE_KILOBYTES = 16_384
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS runs (
@@ -167,6 +168,7 @@ class Journal:
             self._db.executescript(f"PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; {_SCHEMA}")
         # A commit survives the process at once, and a power cut from the next checkpoint on.
         self._db.executescript("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 8000")
+        self._db.execute(f"PRAGMA cache_size = -{_CACHE_KILOBYTES}")
 
     def _delete(self, condition: str, value: object) -> int:
         self._db.execute(
