@@ -183,10 +183,12 @@ def openaivec_udf(url: str, workload: Workload) -> Run:
     return lambda table: con.sql(query(f"ask_{table}(q)", workload, table)).to_arrow_table()["r"]
 
 
+TRACED = {"trace_destination": "main.agents.bench"}
 OURS: dict[str, Callable[[str, Workload], Run]] = {
     "aiquery, DuckDB": ours_on_duckdb,
-    "aiquery, DuckDB, traced": functools.partial(ours_on_duckdb, trace_destination="main.agents.bench"),
+    "aiquery, DuckDB, traced": functools.partial(ours_on_duckdb, **TRACED),
     "aiquery, ai.sql": functools.partial(ours_on_duckdb, planned=True),
+    "aiquery, ai.sql, traced": functools.partial(ours_on_duckdb, planned=True, **TRACED),
     "aiquery, ai.map": ours_by_map,
     "aiquery, Spark": ours_on_spark,
 }
