@@ -32,6 +32,7 @@ from aiquery.udfs import Binding, Rows, Signature, Task, Usage
 T = TypeVar("T")
 
 _MOST_UNFINISHED_BYTES = 256 * 2**20
+_MOST_BEHIND_IN_SESSION = 4096
 # A stopped statement waits this long for its calls in flight. Slower ones are stored when they arrive.
 _STOP_GRACE_SECONDS = 1.0
 
@@ -91,9 +92,7 @@ class Runtime:
 
         async def start_when_there_is_room() -> list[bytes | None]:
             claim = self.statements.claim(statement, plan, plan)
-            await claim.until(
-                lambda: claim.unfinished <= 2 * self.window_size(claim) and not self.is_full(claim)
-            )
+            await claim.until(lambda: self.room(claim))
             await self.raise_if_stopped(claim)
             return self.start(claim, calls, occurrences)
 
@@ -195,8 +194,13 @@ class Runtime:
             rows += concurrency(target, self.settings, self.services.shares) * rows_a_call
         return rows or max(1, self.settings.max_concurrency // self.services.shares)
 
-    def is_full(self, claim: Claim) -> bool:
-        return claim.unfinished_bytes > _MOST_UNFINISHED_BYTES
+    def room(self, claim: Claim) -> int:
+        """How many rows would fill the slots and as many again: half a window or more, or else none."""
+        if claim.unfinished_bytes > _MOST_UNFINISHED_BYTES:
+            return 0
+        size = self.window_size(claim)
+        room = 2 * size - claim.unfinished + min(claim.behind_in_session, _MOST_BEHIND_IN_SESSION)
+        return room if 2 * room >= size else 0
 
     async def raise_if_stopped(self, claim: Claim) -> None:
         if (error := claim.statement.stopped) is not None:

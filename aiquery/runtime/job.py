@@ -160,7 +160,7 @@ class Job:
     def session(self, session_id: str | None) -> AbstractAsyncContextManager[None]:
         if session_id is None:
             return nullcontext()
-        return self.services.lane(self.call.target).sessions.turn(session_id, self.claims[-1].statement.id)
+        return self.services.lane(self.call.target).sessions.turn(session_id, self.claims[-1])
 
     def span(self, name: str, span_type: str, inputs: Any) -> Step:
         """Trace a turn or a tool call. Requests and spans inside it become its children."""

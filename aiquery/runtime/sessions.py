@@ -6,6 +6,7 @@ import weakref
 from collections.abc import AsyncIterator
 
 from aiquery.protocols.base import NotTaken, OutcomeUnknown
+from aiquery.runtime.statements import Claim
 
 
 class Sessions:
@@ -17,19 +18,27 @@ class Sessions:
         self._overrun: set[tuple[str, str]] = set()
 
     @contextlib.asynccontextmanager
-    async def turn(self, session_id: str, statement: str) -> AsyncIterator[None]:
+    async def turn(self, session_id: str, claim: Claim) -> AsyncIterator[None]:
         """After a timeout the agent may still be on that turn, so the statement's next ones are left to a resume."""
-        place = session_id, statement
-        async with self._locks.setdefault(session_id, asyncio.Lock()):
+        place = session_id, claim.statement.id
+        lock = self._locks.setdefault(session_id, asyncio.Lock())
+        claim.behind_in_session += 1
+        claim.changed.set()  # there is room for a row of another session
+        try:
+            await lock.acquire()
+        finally:
+            claim.behind_in_session -= 1
+        try:
             if place in self._overrun:
                 raise NotTaken(
                     "The row was not sent: an earlier row of its session timed out, and may still be running. "
                     "Raise `timeout`, and resume the run."
                 )
-            try:
-                yield
-            except OutcomeUnknown as error:
-                if error.timed_out:
-                    self._overrun.add(place)
-                    asyncio.get_running_loop().call_later(self._timeout, self._overrun.discard, place)
-                raise
+            yield
+        except OutcomeUnknown as error:
+            if error.timed_out:
+                self._overrun.add(place)
+                asyncio.get_running_loop().call_later(self._timeout, self._overrun.discard, place)
+            raise
+        finally:
+            lock.release()

@@ -75,6 +75,8 @@ class Claim:
     closed: bool = False
     unfinished: int = 0
     unfinished_bytes: int = 0
+    behind_in_session: int = 0
+    """Unfinished rows that cannot take a slot yet."""
     targets: set[Target] = field(default_factory=set)
     """Those that its rows have named so far."""
     changed: asyncio.Event = field(default_factory=asyncio.Event)

@@ -32,7 +32,6 @@ class Window:
         self._runtime = runtime
         self._plan = plan
         self._task = task
-        self._size = 0
         self._claim: Claim = runtime.loop.call(runtime.statements.claim, task.statement, plan, self)
         self._keys: deque[bytes | None] = deque()
         self._ready = 0
@@ -59,7 +58,6 @@ class Window:
         await runtime.raise_if_stopped(claim)
         if calls:
             self._keys += runtime.start(claim, calls, self._task)
-        self._size = runtime.window_size(claim)
         await claim.until(lambda: self._worth_a_turn(last), _HEARTBEAT_SECONDS)
         await runtime.raise_if_stopped(claim)
 
@@ -76,7 +74,7 @@ class Window:
     def _worth_a_turn(self, last: bool) -> bool:
         if not self._claim.unfinished:
             return True
-        if last or self._claim.unfinished > 1.5 * self._size:
+        if last or not self._runtime.room(self._claim):
             return False
         self._count_ready()
         return self._room() > 0
@@ -88,13 +86,12 @@ class Window:
             self._ready += 1
 
     def _room(self) -> int:
-        if self._runtime.is_full(self._claim):
-            return 0
         earned = min(_AHEAD_PER_ROW_DELIVERED * (self._delivered + self._ready), _MOST_AHEAD)
-        ahead = _WINDOWS_AHEAD_AT_FIRST * self._size + earned
+        ahead = _WINDOWS_AHEAD_AT_FIRST * self._runtime.window_size(self._claim) + earned
+        ahead += self._claim.behind_in_session
         # Rows that are stored or shared cost no call, so they may come faster than the window's size.
         unpaid = 0 if self._claim.unfinished else min(self._delivered // 4, _MOST_IN_ONE_DELIVERY)
-        return max(0, min(max(2 * self._size - self._claim.unfinished, unpaid), ahead - len(self._keys)))
+        return max(0, min(max(self._runtime.room(self._claim), unpaid), ahead - len(self._keys)))
 
     def _may_deliver(self, last: bool) -> bool:
         """Spans are made readable before their results leave. Ever longer waits keep the files few."""
