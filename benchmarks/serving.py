@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument(
         "--inputs",
         nargs="+",
-        default=["100x40", "100000x40", "100x50000", "10000x50000"],
+        default=["100x40", "100000x40", "100x50000", "100000x50000"],
         help="REQUESTSxBYTES",
     )
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
