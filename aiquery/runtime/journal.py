@@ -24,6 +24,8 @@ GENERATED_RUN_SECONDS = 7 * 24 * 3600
 
 _KEYS_A_QUERY = 2000
 _CACHE_KILOBYTES = 16_384
+# Keys are hashes, so each answer changes another page of the index. A rare checkpoint writes each page once for many.
+_PAGES_A_CHECKPOINT = 32_000
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS runs (
@@ -167,8 +169,10 @@ class Journal:
         if version == 0:
             self._db.executescript(f"PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; {_SCHEMA}")
         # A commit survives the process at once, and a power cut from the next checkpoint on.
-        self._db.executescript("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 8000")
-        self._db.execute(f"PRAGMA cache_size = -{_CACHE_KILOBYTES}")
+        self._db.executescript(
+            f"PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = {_PAGES_A_CHECKPOINT}; "
+            f"PRAGMA cache_size = -{_CACHE_KILOBYTES}"
+        )
 
     def _delete(self, condition: str, value: object) -> int:
         self._db.execute(
