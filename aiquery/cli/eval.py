@@ -76,7 +76,7 @@ def evaluate(
         result = ai.evaluate(table, listed, request, expected, key, scorers, repeats)
         print(result)  # first, so that a file that cannot be written does not cost the figures
         if output:
-            results.write(duckdb.connect().from_arrow(result.to_arrow()), output)
+            results.write(duckdb.connect().from_arrow(result.to_arrow_reader()), output)
         if report:
             result.report(report)
     if shortfalls := _shortfalls(result, floors):

@@ -18,7 +18,8 @@ from rich.text import Text
 from aiquery.errors import SetupError
 
 _COPY_OPTIONS = {
-    ".parquet": "FORMAT parquet",
+    # DuckDB holds a row group in memory, and by default that has 122,880 rows of any length.
+    ".parquet": "FORMAT parquet, ROW_GROUP_SIZE_BYTES '64MB'",
     ".csv": "FORMAT csv",
     ".jsonl": "FORMAT json",
     ".json": "FORMAT json, ARRAY",

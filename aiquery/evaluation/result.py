@@ -56,6 +56,11 @@ class Evaluation:
         """`rows` as an Arrow table, which outlives the connection."""
         return self._grid.rows
 
+    def to_arrow_reader(self) -> pa.RecordBatchReader:
+        """`rows` a batch at a time, of which only the one in hand stays in memory."""
+        rows = self._grid.rows
+        return pa.RecordBatchReader.from_batches(rows.schema, self._grid.store.batches(rows))
+
     def summary(self) -> pa.Table:
         """A row for each variant and scorer: counts, the mean with its 95% interval, latency, tokens and cost."""
         return self._grid.summary()

@@ -56,5 +56,8 @@ def _from_spark(session: Session, frame: Any) -> pa.Table:
     # `mapInArrow` reads a dot in a column's name as a field.
     plain = frame.toDF(*(f"c{i}" for i in range(len(schema))))
     kept = plain.mapInArrow(packed, "batch BINARY").localCheckpoint(storageLevel=StorageLevel.DISK_ONLY)
-    batches = (pa.ipc.open_stream(row.batch).read_next_batch() for row in kept.toLocalIterator())
+    # With `toLocalIterator`, the JVM runs out of memory once the table is about as large as its heap.
+    rows = kept.rdd
+    partitions = (rows.context.runJob(rows, list, [number]) for number in range(rows.getNumPartitions()))
+    batches = (pa.ipc.open_stream(row.batch).read_next_batch() for part in partitions for row in part)
     return session.store.table(schema, (batch.rename_columns(schema.names).cast(schema) for batch in batches))
