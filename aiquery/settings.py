@@ -187,6 +187,8 @@ class Settings(Model):
     """Put before the name of every SQL function."""
     approve: list[str] = []
     """Tools whose requests for approval are granted."""
+    require_approval: list[str] = []
+    """Tools that do not run until a call of theirs is approved."""
     mcp_servers: dict[str, McpServer] = {}
     """MCP servers by the name that a `uc_connection` tool uses."""
     server: Server = Server()
@@ -232,6 +234,8 @@ class Settings(Model):
     """Seconds an attempt may take."""
     background_timeout: PositiveFloat = 1800
     """Seconds that a durable or background run is followed."""
+    outage_timeout: NonNegativeFloat = 1800
+    """Seconds that a statement waits for an endpoint that serves nothing any more."""
     max_attempts: PositiveInt = 6
     """Attempts for one call."""
     retry_delay: PositiveFloat = 0.5

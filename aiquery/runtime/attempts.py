@@ -52,7 +52,7 @@ async def _until_answered(job: "Job", lane: Lane, exchange: LiveExchange, reques
             exchange.may_have_started = True
             if exchange.run_id is None:
                 exchange.charged = exchange.taken = False
-                if exchange.is_agent and not target.settings.idempotent:
+                if exchange.runs_once:
                     error.args = (
                         f"{_sentence(error)} The agent may have run, so it is not called again. "
                         "If running twice is safe, declare the endpoint idempotent.",

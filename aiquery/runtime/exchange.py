@@ -35,6 +35,8 @@ class LiveExchange:
         self.is_agent = lane.target.kind == "agent"
         self.trace_destination = job.services.tracer.forwarded_destination
         self.state: dict[str, Any] = {}
+        self.runs_once = self.is_agent and not lane.target.settings.idempotent
+        self._step = step
         self._id_step = job.id_step(step)
         self.run_id: str | None = job.recall(self._id_step)
         self.may_have_started = self.run_id is not None
@@ -152,6 +154,8 @@ class LiveExchange:
     ) -> aiohttp.ClientResponse:
         job, lane = self._job, self._lane
         headers = {**(extra or {}), **self.credentials}
+        if data is not None and self.runs_once:
+            await job.sending(self._step)
         if job.trace:
             self._request_span = job.trace.begin_request("GET" if data is None else "POST", lane.target)
             self.span_id = self._request_span.span_id
@@ -163,6 +167,8 @@ class LiveExchange:
             response = await job.services.transport.open(self._below(path), data, headers, lane.timeout)
         except BaseException as error:
             self._end(None, error)
+            if data is not None and isinstance(error, NotTaken | Refused | SetupError):
+                await job.not_taken(self._step)
             if isinstance(error, Refused) and error.status in (404, 405) and data and lane.last_success < 0:
                 raise SetupError(
                     f"{error} Check its url ({lane.target.shown_url}), protocol and model."

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import itertools
 import time
 import uuid
 from collections.abc import Awaitable, Callable
@@ -79,6 +80,8 @@ class Job:
         self.claims = [claim]
         self._stored = stored
         self._slots: list[Gate] = []
+        self.if_not_answered: list[Entry] = []
+        """Goes into the journal if the row ends without an answer."""
         if stored:
             self.failures = sum(entry.status == "failed" for entry in stored.values())
 
@@ -140,9 +143,17 @@ class Job:
 
     async def note(self, step: str, value: Any) -> None:
         if step not in self._stored:
-            entry = Entry(self.run.id, self.key, step, "step", self.claims[0].statement.id, to_json(value))
-            self._stored[step] = entry
-            await self.services.recorder.save([entry])
+            await self.services.recorder.save([self._step(step, value)])
+
+    async def sending(self, step: str) -> None:
+        """Journal that a request which must not run twice is about to leave. A crash then leaves it in doubt."""
+        if not self._is_in_doubt(step):
+            await self.note(f"{step}/sent/{self._times_sent(step)}", True)
+
+    async def not_taken(self, step: str) -> None:
+        """The request of `sending` has not run, so a resume may send it."""
+        if entries := self._settled(step):
+            await self.services.recorder.save(entries)
 
     def recall(self, step: str) -> Any:
         entry = self._stored.get(step)
@@ -169,6 +180,23 @@ class Job:
     def release_slots(self) -> None:
         while self._slots:
             self._slots.pop().release()
+
+    def _step(self, step: str, value: Any) -> Entry:
+        entry = Entry(self.run.id, self.key, step, "step", self.claims[0].statement.id, to_json(value))
+        self._stored[step] = entry
+        return entry
+
+    def _times_sent(self, step: str) -> int:
+        return next(n for n in itertools.count() if f"{step}/sent/{n}" not in self._stored)
+
+    def _is_in_doubt(self, step: str) -> bool:
+        times = self._times_sent(step)
+        return times > 0 and f"{step}/settled/{times - 1}" not in self._stored
+
+    def _settled(self, step: str) -> list[Entry]:
+        if not self._is_in_doubt(step):
+            return []
+        return [self._step(f"{step}/settled/{self._times_sent(step) - 1}", True)]
 
     async def _send(self, step: str, lane: Lane, request: Request) -> Reply:
         if not lane.take_back_slot(self.recall(self.id_step(step))):
