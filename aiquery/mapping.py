@@ -1,7 +1,7 @@
 """`ai.map`: Arrow data through one sliding window, without an engine."""
 
+import hashlib
 import json
-import secrets
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -39,8 +39,7 @@ def map_rows(
     reader = _reader(data)
     if output in reader.schema.names:
         raise SetupError(f"The data has a column '{output}' already. Name the new one with output=...")
-    run = ai.runtime.statements.current_run
-    given = {"endpoint": endpoint, "request": request, **options, "_run": run and run.name}
+    given = {"endpoint": endpoint, "request": request, **options}
     try:
         arguments = ai.runtime.signatures["ai_query"].match(
             (), ((k, v) for k, v in given.items() if v is not None)
@@ -50,12 +49,14 @@ def map_rows(
     except (udfs.UsageError, TypeError, pa.ArrowException) as error:
         raise SetupError(f"Bad argument to ai.map: {error}") from None
     usage = udfs.Usage("ai_query", constants, tuple(columns))
-    schema = reader.schema.append(pa.field(output, ai.runtime.bind(usage).result_type))
+    binding, statements = ai.runtime.bind(usage), ai.runtime.statements
+    schema = reader.schema.append(pa.field(output, binding.result_type))
+    name = ai.runtime.loop.call(statements.add_result, f"map {usage} {columns}", statements.open_block)
 
     def answered() -> Iterator[pa.RecordBatch]:
-        task = udfs.Task(statement=f"map {secrets.token_hex()}", partition="", attempt="")
-        waiting = _Waiting(ai.runtime.open_stream(usage, task))
-        batches = (_arguments(waiting.hold(batch), columns) for batch in _slices(reader))
+        is_labelled = binding.per_row and bool(statements.open_block or statements.result(name).is_pinned)
+        waiting = _Waiting(ai.runtime.open_stream(usage, udfs.Task(f"map {name}", name, reading="once")))
+        batches = (_arguments(waiting.hold(batch), columns, is_labelled) for batch in _slices(reader))
         with closing(udfs.pump(waiting, batches)) as results:
             for answers in results:
                 while len(answers):
@@ -124,7 +125,14 @@ def _column(option: str, value: Any, schema: pa.Schema) -> str | pa.Scalar:
     return value
 
 
-def _arguments(batch: pa.RecordBatch, columns: Mapping[str, str | pa.Scalar]) -> pa.RecordBatch:
-    return pa.record_batch(
-        {name: batch[c] if isinstance(c, str) else pa.repeat(c, len(batch)) for name, c in columns.items()}
-    )
+def _arguments(
+    batch: pa.RecordBatch, columns: Mapping[str, str | pa.Scalar], is_labelled: bool
+) -> pa.RecordBatch:
+    """By their labels, a run tells the same data from other data that has the same requests."""
+    arguments = {
+        name: batch[c] if isinstance(c, str) else pa.repeat(c, len(batch)) for name, c in columns.items()
+    }
+    if is_labelled:
+        label = int.from_bytes(hashlib.blake2b(batch.serialize(), digest_size=7).digest())
+        arguments[udfs.LABEL] = pa.repeat(label, len(batch))
+    return pa.record_batch(arguments)

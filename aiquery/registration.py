@@ -3,21 +3,19 @@
 import atexit
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
 from aiquery import evaluation, mapping, planner, udfs
 from aiquery.errors import SetupError, require_extra
 from aiquery.functions.tools import Approver
-from aiquery.placement import ONLY_ON_THE_DRIVER, Recipe, executor_host
+from aiquery.placement import Recipe, executor_host
+from aiquery.runs import RunBlock
 from aiquery.runtime import interrupts
 from aiquery.runtime.host import Runtime
-from aiquery.runtime.statements import Run
 from aiquery.settings import load_settings
 from tracing_tables import expose_duckdb, expose_spark
-
-_LONGEST_RUN_NAME = 200
 
 _lock = threading.RLock()
 _live: list["Registration"] = []
@@ -112,56 +110,18 @@ class Registration:
         _live.append(self)
         atexit.register(self.close)
 
-    @contextlib.contextmanager
-    def run(self, name: str) -> Iterator[Run]:
+    def run(self, name: str, *, retry_unknown: bool = False) -> RunBlock:
         """Name the statements that start in this block. Do them again, and only what is missing is sent.
 
+        Args:
+            retry_unknown: Also send an agent the rows that it may have run already.
+
         >>> with ai.run("eval-2027-01-02") as run:  # doctest: +SKIP
-        ...     con.sql("SELECT ai_query('bot', question) FROM questions").fetchall()
+        ...     ai.sql("SELECT ai_query('bot', question) FROM questions").fetchall()
         >>> run.reused  # doctest: +SKIP
         900
         """
-        statements, loop = self.runtime.statements, self.runtime.loop
-        run = self.named_run(name)
-        block = (threading.get_ident(), run)
-        with _lock:
-            for thread, other in statements.open_runs:
-                if other is not run and thread != block[0]:
-                    raise SetupError(
-                        f"Another thread is inside the run '{other.name}'. A registration has one run at a time."
-                    )
-            loop.call(run.hold)
-            run.reused = run.reused if statements.current_run is run else 0
-            statements.open_runs.append(block)
-            self._begin_new_statements()
-        try:
-            yield run
-        finally:
-            with _lock:
-                statements.open_runs.pop(
-                    max(i for i, other in enumerate(statements.open_runs) if other == block)
-                )
-                self._begin_new_statements()
-            loop.post(run.release)
-            if run.reused:
-                self.runtime.services.progress.say(run.report())
-
-    def named_run(self, name: str) -> Run:
-        if self.settings.placement == "executors":
-            raise SetupError(
-                f'A named run cannot hold with placement="executors". Write the results to a table, and send only '
-                f"the rows that it lacks. Or: {ONLY_ON_THE_DRIVER}"
-            )
-        if (
-            not isinstance(name, str)
-            or not name.strip()
-            or not name.isprintable()
-            or len(name) > _LONGEST_RUN_NAME
-        ):
-            raise SetupError(
-                f"A run's name must be 1 to {_LONGEST_RUN_NAME} printable characters on one line."
-            )
-        return self.runtime.loop.call(self.runtime.statements.named, name)
+        return RunBlock(self.runtime, name, retry_unknown, self._begin_new_statements)
 
     def cancel(self) -> None:
         """Stop every running statement, from any thread. Calls in flight still finish, and are kept."""

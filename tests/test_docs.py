@@ -107,7 +107,7 @@ def listed(text):
 
 
 def test_the_reference_has_every_function_and_argument_and_no_other():
-    arguments = {name: [p.name for p in s.parameters if p.name != "_run"] for name, s in SIGNATURES.items()}
+    arguments = {name: [p.name for p in s.parameters if p.name[0] != "_"] for name, s in SIGNATURES.items()}
     assert (
         listed(section("sql", "`ai_query(")) == {*arguments.pop("ai_query")} == {*arguments.pop("ai_invoke")}
     )

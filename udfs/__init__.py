@@ -3,18 +3,19 @@
 Imports inside this package are relative, because its user may load it under another name.
 """
 
-from .contract import Binding, Host, Parameter, Rows, Signature, Stream, Task, Usage, UsageError
+from .contract import LABEL, PLACE, Binding, Host, Parameter, Signature, Stream, Task, Usage, UsageError
 from .duckdb.engine import DuckDBEngine
 from .engines import Engine, engine_kind, spark_engine
 from .pump import pump
 
 __all__ = [
+    "LABEL",
+    "PLACE",
     "Binding",
     "DuckDBEngine",
     "Engine",
     "Host",
     "Parameter",
-    "Rows",
     "Signature",
     "Stream",
     "Task",

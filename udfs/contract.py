@@ -2,11 +2,16 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 import pyarrow as pa
 
 T = TypeVar("T")
+
+PLACE = "_place"
+"""A column that an engine may add to a call's arguments: a number for each row of the site."""
+LABEL = "_row"
+"""An argument that says which row this is, and of which site. The engine then need not tell."""
 
 
 class UsageError(ValueError):
@@ -69,30 +74,35 @@ class Binding:
 
     result_type: pa.DataType
     per_row: bool
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Which rows a vector holds. A number that comes again is the same row.
-
-    So is the n-th equal row of each `series`, where a query evaluates its rows several times.
-    """
-
-    numbers: Sequence[int]
-    series: str = ""
+    call: str = ""
+    """Equal for usages that ask the same of a row, and so may be one call that is written twice."""
 
 
 @dataclass(frozen=True)
 class Task:
-    """Where a stream of rows comes from.
+    """Where some rows come from. Only `execution` and `result` matter to a call that is not per row."""
 
-    The n-th equal row of a `partition` is the same row whenever the engine evaluates it again.
-    Counting starts afresh for each `attempt`.
-    """
-
-    statement: str
-    partition: str
-    attempt: str
+    execution: str
+    """One run of a query by the engine. It is stopped as a whole."""
+    result: str | None = None
+    """The same whenever the engine runs one DataFrame, or one query in several steps."""
+    query: str = ""
+    """Which of the execution's queries this is, where it has several."""
+    text: str | None = None
+    """The SQL, if it is known and has no parameters."""
+    series: str = ""
+    """A name for these rows that outlasts the process, as a stream's micro-batch has."""
+    site: str = ""
+    """One call of the query, however often that is written or evaluated."""
+    partition: int = 0
+    reading: str | None = None
+    """One pass over the partition. Its n-th equal row is the same row in each. If None, `PLACE` tells the row."""
+    layout: frozenset[int] = frozenset()
+    """How many partitions there are. If that changes, rows are in other places."""
+    is_cut: bool = False
+    """Whether a limit or a filter may have kept some of the partition's rows from the call."""
+    doubt: Literal["copy", "unknown"] | None = None
+    """A `copy` gets some of the rows that the site has had. If `unknown`, an equal request may be any row."""
 
 
 class Stream(Protocol):
@@ -113,15 +123,13 @@ class Host(Protocol):
 
     def bind(self, usage: Usage) -> Binding: ...
 
-    def submit(
-        self, usage: Usage, statement: str, rows: pa.RecordBatch, occurrences: Rows | None
-    ) -> list[bytes | None]:
-        """Start the rows' calls and return a ticket for each. `occurrences` is for a per-row call."""
+    def submit(self, usage: Usage, task: Task, rows: pa.RecordBatch, last: bool) -> list[bytes | None]:
+        """Start the rows' calls and return a ticket for each. `last` is a guess that no rows will follow."""
 
-    def collect(self, usage: Usage, statement: str, tickets: Sequence[bytes | None]) -> pa.Array:
+    def collect(self, usage: Usage, execution: str, tickets: Sequence[bytes | None]) -> pa.Array:
         """Wait for the tickets' results."""
 
     def open_stream(self, usage: Usage, task: Task) -> Stream: ...
 
-    def cancel(self, statement: str | None = None) -> None:
-        """Stop one statement, even one that has submitted nothing yet, or else all that have."""
+    def cancel(self, execution: str | None = None) -> None:
+        """Stop one execution, even one that has submitted nothing yet, or else all that have."""

@@ -42,6 +42,8 @@ class Target:
         self.kind = self.settings.kind or self.kind
         self.model = self.settings.model or self.model
         self.mode: Mode = self.settings.mode or self.default_mode or self.protocol.modes[0]
+        self.runs_once = self.kind == "agent" and not self.settings.idempotent
+        """Whether a request with an unknown outcome must not be sent again."""
         routing = sorted(
             (name.lower(), value.get_secret_value())
             for name, value in self.settings.headers.items()

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from aiquery.errors import SetupError, excerpt
 from aiquery.evaluation.store import Store
+from aiquery.runtime.numbers import NumberStore
 from aiquery.runtime.plan import to_json
-from aiquery.runtime.slots import Slots
 
 _OCCURRENCE = pa.schema({"occurrence": pa.int64()})
 _KEY_ADVICE = "Pass as `key` a column that tells every row apart."
@@ -87,13 +87,14 @@ def _occurrences(store: Store, requests: pa.Table) -> Iterator[pa.RecordBatch]:
 def counter() -> Iterator[Callable[[Iterable[Any]], list[int]]]:
     """A function that tells, for each value, how many equal ones it has seen before. It counts on disk."""
 
-    def item(value: Any) -> bytes:
-        # Short keys stay as they are, so that those in order are stored in order. No digest is as short.
-        text = to_json(value)
-        return text if len(text) < 32 else hashlib.sha256(text).digest()
+    def count(given: Iterable[Any]) -> list[int]:
+        earlier = [seen.next(hashlib.sha256(to_json(value)).digest()) for value in given]
+        store.count_rows(len(earlier))
+        return earlier
 
-    with contextlib.closing(Slots()) as slots:
-        yield lambda given: slots.count("", "", list(map(item, given)))
+    with contextlib.closing(NumberStore()) as store:
+        seen = store.table()
+        yield count
 
 
 def column_name(names: Sequence[str], wanted: str, purpose: str) -> str:

@@ -14,9 +14,10 @@ import pyarrow as pa
 from aiquery.errors import AiQueryError, SetupError, own_error
 from aiquery.evaluation.cases import is_answered
 from aiquery.evaluation.store import ROWS_A_BATCH, Store
-from aiquery.planner.statement import in_run
-from aiquery.planner.syntax import Source, Unsure
-from aiquery.udfs import Rows, Usage
+from aiquery.planner import running
+from aiquery.planner.session import Session as PlannerSession
+from aiquery.runtime.samples import Block
+from aiquery.udfs import Task, Usage
 
 if TYPE_CHECKING:
     from aiquery.registration import Registration
@@ -37,17 +38,19 @@ class Session:
         self.store = Store(None if self.on_executors else ai.settings.state_dir)
         self._has_called = False
         statements = ai.runtime.statements
-        around = statements.current_run
-        self._named = around.name if run is None and around else run
-        self.run = self._named
-        if self.run is None and not self.on_executors:
-            self.run = ai.runtime.loop.call(statements.generate).name
+        around = statements.open_block
+        self._named = around.run.name if run is None and around else run
+        self._generated = None if self._named is not None else ai.runtime.loop.call(statements.generate)
+        self.run = self._generated.run.name if self._generated and not self.on_executors else self._named
+
+    @property
+    def _block(self) -> Block | None:
+        return self._generated or self.ai.runtime.statements.open_block
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        around = self.ai.runtime.statements.current_run
         with contextlib.ExitStack() as stack:
-            if self._named is not None and not (around and around.name == self._named):
+            if self._named is not None:
                 stack.enter_context(self.ai.run(self._named))
             try:
                 yield
@@ -83,7 +86,10 @@ class Session:
     def _call_here(
         self, function: str, constants: dict[str, Any], batches: Iterable[pa.RecordBatch]
     ) -> Iterator[pa.Array]:
-        runtime, statement = self.ai.runtime, f"evaluation {secrets.token_hex()}"
+        runtime = self.ai.runtime
+        result = runtime.loop.call(runtime.statements.add_result, None, self._block)
+        runtime.statements.result(result).retry_unknown = True  # an evaluation repeats its questions anyway
+        task = Task(f"evaluation {result}", result, reading="once")
         waiting: deque[list[bytes | None]] = deque()
         usage, sent, received = None, 0, 0
         try:
@@ -92,18 +98,18 @@ class Session:
                     # The order of the arguments is a part of a call's key.
                     order = runtime.signatures[function].parameters
                     columns = tuple(p.name for p in order if p.name in batch.column_names)
-                    usage = Usage(function, json.dumps(constants | {"_run": self.run}), columns)
+                    usage = Usage(function, json.dumps(constants), columns)
                     runtime.bind(usage)
-                rows = Rows(range(sent, sent := sent + len(batch)))
-                waiting.append(runtime.submit(usage, statement, batch.select(usage.columns), rows))
+                sent += len(batch)
+                waiting.append(runtime.submit(usage, task, batch.select(usage.columns), False))
                 while sent - received - len(waiting[0]) >= _ROWS_AHEAD:
                     received += len(waiting[0])
-                    yield runtime.collect(usage, statement, waiting.popleft())
+                    yield runtime.collect(usage, task.execution, waiting.popleft())
             while usage and waiting:
-                yield runtime.collect(usage, statement, waiting.popleft())
+                yield runtime.collect(usage, task.execution, waiting.popleft())
         except BaseException:
             stopped = AiQueryError("The evaluation has stopped.")
-            runtime.loop.post(lambda: runtime.statements.stop(lambda _: stopped, statement))
+            runtime.loop.post(lambda: runtime.statements.stop(lambda _: stopped, task.execution))
             raise
 
     def _call_on_executors(
@@ -136,7 +142,7 @@ class Session:
             self.native(_numbered(_mentioned(rows, expression))).createOrReplaceTempView(view)
         query = f"SELECT {_POSITION}, ({expression}\n) AS __result FROM {view} WHERE status = 'completed'"
         try:
-            selected = self.ai.sql(self._in_run(query))
+            selected = running.result(PlannerSession(self.ai, {}, self._block), query, None)
             result = selected.to_arrow_table() if self._on_duckdb else selected.toArrow()
         except BaseException:
             with contextlib.suppress(Exception):  # a failed transaction refuses this too
@@ -148,15 +154,6 @@ class Session:
         if not np.array_equal(result[_POSITION], np.flatnonzero(answered)):
             raise SetupError("A SQL scorer must give one value for each row.")
         return result.column(1)
-
-    def _in_run(self, query: str) -> str:
-        """`ai.sql` keeps calls in the `ai.run` around it, but a generated run has no such block."""
-        prefix, dialect = self.ai.settings.prefix, "duckdb" if self._on_duckdb else "databricks"
-        if self.run and not self._named:
-            with contextlib.suppress(Unsure):
-                names = [(prefix + name).lower() for name in self.ai.runtime.signatures]
-                return in_run(Source(query, dialect), names, self.run).text
-        return query
 
     def _drop(self, view: str) -> None:
         connection = self.ai.connection

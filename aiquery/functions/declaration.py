@@ -14,14 +14,14 @@ from aiquery.functions.results import Codec, Values
 from aiquery.functions.tools import Toolbox
 from aiquery.protocols.base import Json
 from aiquery.runtime.job import Job
-from aiquery.runtime.plan import Plan, Result, Row
+from aiquery.runtime.plan import RESULT, Plan, Result, Row
 from aiquery.settings import Settings
-from aiquery.udfs import Parameter, Signature
+from aiquery.udfs import LABEL, Parameter, Signature
 
 _NUMERIC_PARAMETERS = ("temperature", "top_p", "top_k", "max_tokens", "max_output_tokens", "max_completion_tokens",
                        "n", "seed", "frequency_penalty", "presence_penalty", "dimensions")  # fmt: skip
 # These say how a call is awaited or reported, and not what is asked.
-_OUTSIDE_THE_KEY = ("endpoint", "failOnError", "_run")
+_OUTSIDE_THE_KEY = ("endpoint", "failOnError", "_mark")
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Arguments:
         options = {name: value for name, value in self.constants.items() if name not in _OUTSIDE_THE_KEY}
         options["modelParameters"] = sorted(self.parameters.items())
         per_row = sampled and "rowKey" not in self.columns
-        return Plan(self.function, target, answer, result, per_row, required, options, self.text("_run"))
+        return Plan(self.function, target, answer, result, per_row, required, options, self.text("_mark"))
 
 
 @dataclass(frozen=True)
@@ -103,8 +103,9 @@ class Function:
 def function(
     name: str, *parameters: Parameter, plain_type: pa.DataType | None = None
 ) -> Callable[[Callable[[Arguments], Plan]], Function]:
-    """Declare a SQL function. Each also takes `_run`, by which `ai.sql` keeps a call in its named run."""
-    signature = Signature(name, (*parameters, constant("_run")), plain_type or pa.string())
+    """Declare a SQL function. Each also takes the arguments that `ai.sql` and `ai.estimate` add."""
+    hidden = (constant("_mark"), column(RESULT), column(LABEL))
+    signature = Signature(name, (*parameters, *hidden), plain_type or pa.string())
     return lambda bind: Function(signature, bind)
 
 

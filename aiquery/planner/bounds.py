@@ -13,7 +13,7 @@ from aiquery.planner.syntax import Node, Span, ancestors, operands, span_of, tex
 
 Bound = Literal["exact", "upper", "lower", "unknown"]
 
-# These stand in a call's `_run`, which a rehearsal has no other use for.
+# These stand in a call's `_mark`.
 EVERY_ROW = "count every row"
 LEFT_OUT = "do not count"
 
@@ -159,8 +159,8 @@ def _count_whatever_the_answers(query: Query, call: Node) -> None:
 def _mark(query: Query, call: Node, mark: str) -> None:
     source, _, end = span_of(call)
     arguments = query.calls.arguments(call)
-    if given := [node for parameter, node in arguments.items() if parameter.name == "_run"]:
+    if given := [node for parameter, node in arguments.items() if parameter.name == "_mark"]:
         query.edits[span_of(given[0])] = f"'{mark}'"
     else:
         after_arguments = max(span_of(argument).end for argument in arguments.values())
-        query.edits[Span(source, after_arguments, end)] = f", _run => '{mark}')"
+        query.edits[Span(source, after_arguments, end)] = f", _mark => '{mark}')"

@@ -18,6 +18,7 @@ VOLATILE = (
     exp.PartitionId,
     exp.NextValueFor,
 )
+_RANDOM_FUNCTIONS = ("gen_random_uuid", "uuidv4", "uuidv7", "nextval")
 GENERATORS = (exp.Explode, exp.Stack, exp.Inline, exp.Unnest, exp.Aliases)
 _AGGREGATES = (exp.AggFunc, exp.Filter, exp.WithinGroup)
 ACROSS_ROWS = (*_AGGREGATES, exp.Window)
@@ -90,6 +91,11 @@ def enclosing(node: Node) -> list[Node]:
             break
         found.append(above)
     return found
+
+
+def is_random(node: Node) -> bool:
+    is_function = isinstance(node, exp.Anonymous) and node.name.lower() in _RANDOM_FUNCTIONS
+    return is_function or isinstance(node, (*VOLATILE, exp.TableSample))
 
 
 def is_aggregate(node: Node) -> bool:

@@ -44,6 +44,11 @@ class Carried:
         if not self.items:
             self._add("true", query.fresh("row"))
 
+    def compute(self, node: Node) -> None:
+        """Has the tables' SELECT compute an expression without columns."""
+        self.edits[span_of(node)] = name = self._query.fresh("value")
+        self._add(text(node), name)
+
     def _add(self, item: str, name: str) -> None:
         self.items.append(item)
         self.names.append(self._query.quoted(self._spellings.get(name.lower(), name)))

@@ -11,7 +11,14 @@ from aiquery.planner import bounds
 from aiquery.planner.bounds import Bound
 from aiquery.planner.planning import Planner, calls_with
 from aiquery.planner.session import Refused, Session, used
-from aiquery.planner.statement import Parameters, call_places, find_query, renamed, with_named_parameters
+from aiquery.planner.statement import (
+    Parameters,
+    call_places,
+    comparable_text,
+    find_query,
+    renamed,
+    with_named_parameters,
+)
 from aiquery.planner.syntax import Source, Unsure
 from aiquery.planner.tally import PREFIX, Tally
 
@@ -85,7 +92,7 @@ def _rehearse(session: Session, sql: str, params: Parameters) -> Estimate:
     source = renamed(source, {name: PREFIX + signature.name for name, signature in real.items()})
 
     with contextlib.ExitStack() as stack:
-        tally = stack.enter_context(contextlib.closing(Tally(ai.runtime, functions)))
+        tally = Tally(ai.runtime, functions, comparable_text(sql, params))
         stack.enter_context(contextlib.closing(_install(session, tally)))
         planner = Planner(session, calls_with(session, PREFIX), named, bounds.follow_answers)
         with session.only_binding() as hidden:

@@ -1,19 +1,29 @@
 """Plans a statement, and has the engine check the plan against the plain query."""
 
+import contextlib
+import dataclasses
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from aiquery.errors import excerpt
-from aiquery.planner import purity, rewrite
-from aiquery.planner.blocks import with_names
+from aiquery.planner import labels, purity, rewrite, steady, views
+from aiquery.planner.blocks import subquery, with_names
 from aiquery.planner.calls import Calls
 from aiquery.planner.query import Query
 from aiquery.planner.session import Refused, Schema, Session, used
-from aiquery.planner.statement import Parameters, call_places, find_query, in_run, with_named_parameters
+from aiquery.planner.statement import (
+    Parameters,
+    call_places,
+    find_query,
+    in_result,
+    is_run_as_written,
+    with_named_parameters,
+)
 from aiquery.planner.syntax import Source, Unsure
+from aiquery.runtime.plan import RESULT
 
 # How each engine refuses a per-row call for its place alone.
 _MISPLACED = re.compile(r"NON_?DETERMINISTIC|side effects|volatile")
@@ -50,30 +60,51 @@ def calls_with(session: Session, prefix: str) -> Calls:
     return Calls(signatures, purity.is_pure_on_duckdb if session.on_duckdb else functools.cache(on_spark))
 
 
-def plan(session: Session, sql: str, params: Parameters) -> Explanation:
+@dataclass(frozen=True)
+class Identity:
+    """What all plans for one result have in common."""
+
+    name: str
+    clock: dict[str, str] = field(default_factory=dict)
+
+
+def plan(session: Session, sql: str, params: Parameters, identity: Identity | None = None) -> Explanation:
     calls = calls_with(session, session.ai.settings.prefix)
-    run = session.run_name
+    # On Spark, a call learns its result while it is analysed.
+    result = identity.name if identity and session.on_duckdb else None
     source = None
     try:
         source = Source(sql, session.dialect)
-        if not any(call_places(source, calls.signatures)):
+        has_calls = any(call_places(source, calls.signatures))
+        if not has_calls and not session.on_duckdb:
             return Explanation(sql, params, (), ())
         numbered, named = with_named_parameters(source, params)
         statement = find_query(numbered)
-        query = statement.query
-        planner = Planner(session, calls, named, run=run)
-        # The user's own parameters, where possible, since a column may be named after them.
-        planner.expect(*((query.text, used(named, query.text)) if statement.before else (sql, params)))
+        query, planner = statement.query, Planner(session, calls, named, result=result)
+        with session.ai.runtime.bound_plans() as bound:
+            # The user's own parameters, where possible, since a column may be named after them.
+            planner.expect(*((query.text, used(named, query.text)) if statement.before else (sql, params)))
         # A view's readers bring their own filters and limits, which a plan made now could hold back.
-        planned = None if statement.is_view else planner.best(query)
-        if planned is None and not run:
-            return Explanation(sql, params, (), planner.notes)
-        whole = statement.around(planned or planner.checked(query.text))
-        return Explanation(whole, used(named, whole), planner.rules, planner.notes)
+        if statement.is_view or not (has_calls or bound):
+            return Explanation(sql, params, (), ())
+        is_read_later = not statement.before and session.ai.settings.placement == "driver"
+        is_per_row = any(plan.per_row for plan in bound) and session.ai.settings.placement == "driver"
+        query = planner.opened(query)
+        if is_read_later:
+            query = steady.with_clock_stopped(session, query, identity.clock if identity else {})
+        planned = planner.best_labelled(query) if is_per_row else planner.best(query)
+        if planned is None and not result and query.text == statement.query.text:
+            planned = query.text
+        planned = planned or planner.checked(query.text)
+        rules = planner.rules + (planner.ways_to_keep(planned) if is_read_later and session.on_duckdb else ())
+        if planned == statement.query.text:
+            return Explanation(sql, params, rules, planner.notes)
+        whole = statement.around(planned)
+        return Explanation(whole, used(named, whole), rules, planner.notes)
     except Unsure as doubt:
-        if run and source and source.tokens[0].text.upper() not in ("INSERT", "UPDATE", "DELETE", "MERGE"):
-            sql = in_run(source, calls.signatures, run).text
-        return Explanation(sql, params, (), (str(doubt),))
+        if result and source and is_run_as_written(source):
+            sql = in_result(source, calls.signatures, result).text
+        return Explanation(sql, params, (), (str(doubt),) if not source or has_calls else ())
 
 
 class Planner:
@@ -83,10 +114,10 @@ class Planner:
         calls: Calls,
         named: dict[str, Any],
         prepare: Callable[[Query], None] | None = None,
-        run: str | None = None,
+        result: str | None = None,
     ) -> None:
         self._session, self._calls, self._named, self._prepare = session, calls, named, prepare
-        self._run = run
+        self._result = result
         self._expected: Schema | None = None
         self.rules: tuple[str, ...] = ()
         self.notes: tuple[str, ...] = ()
@@ -99,6 +130,47 @@ class Planner:
             if not _MISPLACED.search(str(refusal)):
                 raise
             self._expected = None
+
+    def opened(self, source: Source) -> Source:
+        """With the views and macros that hold calls written out."""
+        if self._hides_calls(source):
+            with contextlib.suppress(Unsure):
+                opened = views.opened(self._session, source, self._calls)
+                self.checked(opened.text)
+                return opened
+        return source
+
+    def best_labelled(self, source: Source) -> str | None:
+        """As `best`, with each call told which row it has."""
+        with contextlib.suppress(Unsure):
+            labelled = Source(labels.labelled(self.query(source)), source.dialect)
+            return self.best(labelled) or self.checked(labelled.text)
+        return self.best(source)
+
+    def ways_to_keep(self, sql: str) -> tuple[str, ...]:
+        """What has to be stored, so that a second look at the result makes no call."""
+        source = Source(sql, self._session.dialect)
+        if self._hides_calls(source):
+            return (steady.AT_ONCE_RULE,)
+        if not steady.MAY_BE_RANDOM.search(sql):
+            return ()
+        try:
+            inputs = steady.random_inputs(query := self.planned_query(source))
+            for inner in inputs or ():
+                query.describe(inner.node, f"SELECT * FROM {subquery(inner.span.text())}")
+        except Unsure:
+            inputs = None
+        return (steady.AT_ONCE_RULE,) if inputs is None else (steady.STORED_RULE,) * bool(inputs)
+
+    def _hides_calls(self, source: Source) -> bool:
+        """Whether the query reads calls that it does not write, and that are not another result's."""
+        if not self._session.on_duckdb:
+            return False
+        marked = in_result(source, self._calls.signatures, "").text
+        with self._session.only_binding() as usages, contextlib.suppress(Unsure):
+            self._schema(marked)
+            return any(RESULT not in usage.columns for usage in usages)
+        return False
 
     def best(self, source: Source) -> str | None:
         """The rewritten query, or None if it stays as it is."""
@@ -131,10 +203,16 @@ class Planner:
             self._prepare(query)
         return query
 
+    def planned_query(self, source: Source) -> Query:
+        """One in which a call may have become its two halves."""
+        halves = {f"__{name}_submit": signature for name, signature in self._calls.signatures.items()}
+        calls = dataclasses.replace(self._calls, signatures={**self._calls.signatures, **halves})
+        return Query(source, calls, lambda sql: self._schema(sql).names, careful=False)
+
     def checked(self, sql: str) -> str:
-        """The query in its run, with the plain query's column names. Its types have to be the same already."""
-        if self._run:
-            sql = in_run(Source(sql, self._session.dialect), self._calls.signatures, self._run).text
+        """The query in its result, with the plain query's column names. Its types have to be the same already."""
+        if self._result:
+            sql = in_result(Source(sql, self._session.dialect), self._calls.signatures, self._result).text
         schema, expected = self._schema(sql), self._expected
         if expected is None or schema == expected:
             return sql

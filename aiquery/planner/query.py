@@ -34,7 +34,7 @@ class Query:
 
         nodes = list(self.tree.dfs())
         self._ctes = {
-            id(node): cte for node in nodes if isinstance(node, exp.Table) and (cte := _cte_of(node))
+            id(node): cte for node in nodes if isinstance(node, exp.Table) and (cte := cte_of(node))
         }
         self._readers = [node for node in nodes if id(node) in self._ctes]
         self._unknown_functions = calls.unknown_functions(nodes)
@@ -157,12 +157,16 @@ class Query:
 
     def describe(self, place: Node, sql: str) -> list[str]:
         """The names of the columns of a query that sees the CTEs which `place` sees."""
+        return self._describe(self.standalone(place, sql))
+
+    def standalone(self, place: Node, sql: str) -> str:
+        """The query, after the CTEs which `place` sees."""
         wrapped = False
         for clause, ctes in _visible_ctes(place):
             start, last = span_of(clause), span_of(ctes[-1])
             body = f"SELECT * FROM {subquery(sql)}" if wrapped else sql
             sql, wrapped = f"{start._replace(end=last.end).text(self.edits)}\n{body}", True
-        return self._describe(sql)
+        return sql
 
     def _may_be_read_by_a_function(self, cte: Node) -> bool:
         """As by `query_table('name')`, or by a DuckDB macro over a table that the CTE hides."""
@@ -195,7 +199,7 @@ def _visible_ctes(node: Node) -> Iterator[tuple[exp.With, list[Node]]]:
         below = above
 
 
-def _cte_of(table: exp.Table) -> Node | None:
+def cte_of(table: exp.Table) -> Node | None:
     ctes = (cte for _, ctes in _visible_ctes(table) for cte in ctes)
     return None if table.db else next((cte for cte in ctes if cte.alias.lower() == table.name.lower()), None)
 

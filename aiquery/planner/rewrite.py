@@ -34,7 +34,7 @@ def rewritten(query: Query) -> str:
                 raise Unsure("a call that is written twice cannot be made one")
             sql = block.sql(query.edits)
         if sql:
-            query.edits[block.span] = _named_as_before(query, block, sql)
+            query.edits[block.span] = named_as_before(query, block, sql)
     return query.sql()
 
 
@@ -44,7 +44,7 @@ def _bound(query: Query, block: Block, sql: str | None) -> str | None:
     return sql
 
 
-def _named_as_before(query: Query, block: Block, sql: str) -> str:
+def named_as_before(query: Query, block: Block, sql: str) -> str:
     """The engine has its own spelling for a column without an alias."""
     if block.select is not query.tree and query.reads_names:
         with contextlib.suppress(Unsure):  # it may refuse a call's place

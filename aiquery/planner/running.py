@@ -2,47 +2,69 @@
 
 import contextlib
 import copy
-import weakref
+import functools
 from typing import Any
 
 import duckdb
 
+from aiquery.planner import steady
 from aiquery.planner.blocks import subquery
-from aiquery.planner.planning import plan
+from aiquery.planner.planning import Explanation, Identity, Planner, calls_with, plan
+from aiquery.planner.results import Watch, watched
 from aiquery.planner.rules.window import ROWS_AHEAD
 from aiquery.planner.session import Session
-from aiquery.planner.statement import Parameters, find_query
+from aiquery.planner.statement import Parameters, comparable_text, find_query
 from aiquery.planner.syntax import Source
-
-_origins: weakref.WeakKeyDictionary[Any, tuple[Session, str, Parameters]] = weakref.WeakKeyDictionary()
 
 
 def result(session: Session, sql: str, params: Parameters) -> Any:
-    planned = plan(session, sql, params)
-    relation = session.execute(planned.sql, planned.params)
-    if session.on_duckdb and planned.rules:
-        statement = find_query(Source(sql, session.dialect))
-        if not statement.before:
-            with contextlib.suppress(TypeError):  # should DuckDB compile its class
-                relation.__class__ = PlannedRelation
-            _origins[relation] = session.kept_for(sql), statement.query.text, copy.copy(params)
-    return relation
+    runtime = session.ai.runtime
+    name = runtime.loop.call(runtime.statements.add_result, comparable_text(sql, params), session.block)
+    identity, watch = Identity(name), Watch(runtime, runtime.statements.result(name))
+    with watch.errors():
+        planned = plan(session, sql, params, identity)
+        relation = _execute(session, planned, identity)
+    may_limit = (
+        session.on_duckdb
+        and planned.rules
+        and not {*planned.rules} & {steady.STORED_RULE, steady.AT_ONCE_RULE}
+    )
+    if may_limit and not (statement := find_query(Source(sql, session.dialect))).before:
+        limit = functools.partial(
+            _limit, session.kept_for(sql), statement.query.text, copy.copy(params), identity
+        )
+        return watched(relation, watch, limit)
+    return watched(relation, watch)
 
 
-class PlannedRelation(duckdb.DuckDBPyRelation):
-    __slots__ = ()  # or a relation could not be given this class
+def _execute(session: Session, planned: Explanation, identity: Identity) -> Any:
+    sql = planned.sql
+    if steady.STORED_RULE in planned.rules:
+        named = dict(planned.params or {})
+        planner = Planner(session, calls_with(session, session.ai.settings.prefix), named)
+        sql = steady.with_inputs_stored(session, planner.planned_query(Source(sql, session.dialect)), named)
+        planned = Explanation(
+            sql, {name: value for name, value in named.items() if name in sql} or None, (), ()
+        )
+    with session.building(identity.name):
+        relation = session.execute(sql, planned.params)
+    return relation.materialize() if steady.AT_ONCE_RULE in planned.rules else relation
 
-    def limit(self, n: int, offset: int = 0) -> Any:
-        ordinary = super().limit(n, offset)
-        # A larger limit, such as the one in `show`, keeps the sliding window.
-        if n + offset <= ROWS_AHEAD and self in _origins:
-            session, sql, params = _origins[self]
-            with contextlib.suppress(duckdb.Error):  # a view may read a variable that is out of reach by now
-                limited = result(
-                    session, f"SELECT * FROM {subquery(sql)} LIMIT {n:d} OFFSET {offset:d}", params
-                )
-                return limited.set_alias(self.alias) if limited.columns == ordinary.columns else ordinary
+
+def _limit(
+    session: Session, sql: str, params: Parameters, identity: Identity, ordinary: Any, n: int, offset: int
+) -> Any:
+    """A larger limit, such as the one in `show`, keeps the sliding window."""
+    if n + offset > ROWS_AHEAD:
         return ordinary
-
-    def head(self, n: int = 5) -> Any:
-        return self.limit(n)
+    with contextlib.suppress(duckdb.Error):  # a view may read a variable that is out of reach by now
+        planned = plan(
+            session, f"SELECT * FROM {subquery(sql)} LIMIT {n:d} OFFSET {offset:d}", params, identity
+        )
+        if not {*planned.rules} & {steady.STORED_RULE, steady.AT_ONCE_RULE}:
+            limited = _execute(session, planned, identity)
+            if limited.columns == ordinary.columns:
+                return limited.limit(n).set_alias(
+                    ordinary.alias
+                )  # which tells our functions that rows are cut
+    return ordinary

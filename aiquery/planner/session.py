@@ -12,6 +12,7 @@ from aiquery import udfs
 from aiquery.errors import excerpt
 from aiquery.planner.statement import Parameters
 from aiquery.planner.syntax import Unsure
+from aiquery.runtime.samples import Block
 
 if TYPE_CHECKING:
     from aiquery.registration import Registration
@@ -30,22 +31,21 @@ class Refused(Unsure):
 
 
 class Session:
-    def __init__(self, ai: "Registration", variables: dict[str, Any], run_name: str | None) -> None:
-        self.ai, self._variables, self.run_name = ai, variables, run_name
+    def __init__(self, ai: "Registration", variables: dict[str, Any], block: Block | None) -> None:
+        self.ai, self.variables, self.block = ai, variables, block
         self.on_duckdb = ai.engine_kind == "duckdb"
         # Only this dialect reads Spark's `column:field`.
         self.dialect = "duckdb" if self.on_duckdb else "databricks"
 
     @classmethod
     def of(cls, ai: "Registration", caller: FrameType) -> "Session":
-        run = ai.runtime.statements.current_run
-        return cls(ai, {**caller.f_globals, **caller.f_locals}, run.name if run else None)
+        return cls(ai, {**caller.f_globals, **caller.f_locals}, ai.runtime.statements.open_block)
 
     def kept_for(self, sql: str) -> "Session":
         """For later use. It holds on to no variable that the query does not name."""
         words = set(re.findall(r"\w+", sql.lower()))
-        named = {name: value for name, value in self._variables.items() if name.lower() in words}
-        return Session(self.ai, named, self.run_name)
+        named = {name: value for name, value in self.variables.items() if name.lower() in words}
+        return Session(self.ai, named, self.block)
 
     def run(self, sql: str, parameters: Parameters) -> Any:
         """The engine's own lazy result. A statement that is not a query is executed."""
@@ -54,7 +54,7 @@ class Session:
             return connection.sql(sql, args=parameters)
         # DuckDB finds `FROM frame` among the variables of whoever calls it, and that should be our caller.
         ours = {"__connection": connection, "__sql": sql, "__parameters": parameters}
-        return eval(_RUN, {}, self._variables | ours)
+        return eval(_RUN, {}, self.variables | ours)
 
     def execute(self, sql: str, parameters: Parameters) -> Any:
         """As `run`, but under EXPLAIN, DuckDB's optimizer does not get to send a call on constants."""
@@ -78,6 +78,14 @@ class Session:
             raise
         except Exception as error:
             raise Refused(excerpt(error, 400)) from error
+
+    def first_row(self, sql: str) -> Any:
+        result = self.run(sql, None)
+        return result.fetchall()[0] if self.on_duckdb else result.first()
+
+    def building(self, result: str) -> contextlib.AbstractContextManager[None]:
+        engine: Any = self.ai.engine
+        return contextlib.nullcontext() if self.on_duckdb else engine.building(result)
 
     def only_binding(self) -> contextlib.AbstractContextManager[list[udfs.Usage]]:
         engine = self.ai.engine

@@ -1,7 +1,10 @@
 """Finds the query within a statement, and edits its calls and parameters. Tokens are enough for that."""
 
+import datetime
+import decimal
 import itertools
 import re
+import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +13,22 @@ from sqlglot import TokenType
 from sqlglot.tokenizer_core import Token
 
 from aiquery.planner.syntax import Source, Span, Unsure
+from aiquery.runtime.plan import RESULT
 
 Parameters = Sequence[Any] | Mapping[str, Any] | None
 
+_PLAIN = (str, bytes, int, float, decimal.Decimal, datetime.date, datetime.time, uuid.UUID, type(None))
+_CLOCK_WORDS = ("CURRENT_TIMESTAMP", "CURRENT_DATE", "CURRENT_TIME", "LOCALTIMESTAMP")
+_CLOCK_FUNCTIONS = (
+    "NOW",
+    "TODAY",
+    "CURDATE",
+    "GET_CURRENT_TIMESTAMP",
+    "TRANSACTION_TIMESTAMP",
+    "UNIX_TIMESTAMP",
+)
 _STARTS_A_QUERY = ("SELECT", "WITH", "FROM", "VALUES")
+_RUN_AS_WRITTEN = (*_STARTS_A_QUERY, "PIVOT", "UNPIVOT", "INSERT", "UPDATE", "DELETE", "MERGE", "COPY")
 _ENDS_A_QUERY = re.compile(r"(; |RETURNING |ON CONFLICT |WITH (NO )?DATA )")
 _WRITES = re.compile(r"\b(INSERT (INTO|OVERWRITE|OR)|MERGE INTO|DELETE FROM)\b|[()] UPDATE ")
 _HOLDS_A_QUERY = re.compile(
@@ -76,21 +91,48 @@ def call_places(source: Source, names: Collection[str]) -> Iterator[tuple[int, i
                 yield index, index + length
 
 
-def in_run(source: Source, names: Collection[str], run: str) -> Source:
-    """Every call is given the run's name, so that it stays in the run whenever it executes."""
-    if source.dialect == "duckdb":
-        literal = run.replace("'", "''")
-    else:  # Spark would replace ${...}, even in a string
-        literal = run.replace("\\", "\\\\").replace("'", "\\'").replace("$", "\\u0024")
+def in_result(source: Source, names: Collection[str], result: str) -> Source:
+    """Every call is given the result's name, so that it keeps its answers whenever it executes."""
     edits = {}
     halves = [f"__{name}_{half}" for name in names for half in ("submit", "collect")]
     for first, last in call_places(source, {*names, *halves}):
         tokens = source.tokens[first : last + 1]
-        own = [token for token, depth in zip(tokens, _depths(map(_word, tokens)), strict=True) if depth == 1]
-        if not any(a.text.lower() == "_run" and _word(b) in ("=>", ":=") for a, b in itertools.pairwise(own)):
+        depths = _depths(map(_word, tokens))
+        if not any(token.text == RESULT and depth == 1 for token, depth in zip(tokens, depths, strict=True)):
             comma = "" if tokens[-2].token_type in (TokenType.COMMA, TokenType.L_PAREN) else ", "
-            edits[_span(source, last, last)] = f"{comma}_run => '{literal}')"
+            edits[_span(source, last, last)] = f"{comma}{RESULT} => '{result}')"
     return _edited(source, edits)
+
+
+def is_run_as_written(source: Source) -> bool:
+    """Not a script, and not a definition, whose calls are made by later statements."""
+    words = [word for word in map(_word, source.tokens) if word != "("]
+    return bool(words) and words[0] in _RUN_AS_WRITTEN and ";" not in "".join(words).rstrip(";")
+
+
+def comparable_text(sql: str, params: Parameters) -> str | None:
+    """Equal for the same statement with the same parameters. None if these do not show their values."""
+    if not params:
+        return sql
+    return f"{sql} {params!r}" if _is_plain(params) else None
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    return isinstance(value, _PLAIN)
+
+
+def clock_readings(source: Source) -> list[Span]:
+    """Where the query reads the time, which differs whenever it runs."""
+    words, found = ["", *map(_word, source.tokens), "", ""], []
+    for index, word in enumerate(words[1:-2]):
+        is_called = words[index + 2 : index + 4] == ["(", ")"]
+        if words[index] not in (".", "AS") and (
+            word in _CLOCK_WORDS or (is_called and word in _CLOCK_FUNCTIONS)
+        ):
+            found.append(_span(source, index, index + 2 * is_called))
+    return found
 
 
 def renamed(source: Source, names: Mapping[str, str]) -> Source:

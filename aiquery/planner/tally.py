@@ -1,7 +1,6 @@
 """A stand-in for the runtime, which counts the calls that it is asked for and answers NULL."""
 
 import dataclasses
-import threading
 from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
@@ -9,9 +8,11 @@ import pyarrow as pa
 from aiquery.planner.bounds import EVERY_ROW, LEFT_OUT
 from aiquery.runtime.host import Runtime
 from aiquery.runtime.journal import ANSWER
+from aiquery.runtime.keys import keyed
 from aiquery.runtime.plan import Call, Plan, to_json
-from aiquery.runtime.slots import Slots
-from aiquery.udfs import Binding, Rows, Signature, Task, Usage
+from aiquery.runtime.rows import Batch, Look
+from aiquery.runtime.statements import Claim, Execution, Statement
+from aiquery.udfs import Binding, Signature, Task, Usage
 
 PREFIX = "__rehearsed_"
 
@@ -23,7 +24,7 @@ _NOT_READ_BY_A_MODEL = ("rowKey", "files", "sessionId", "actor")
 class Tally:
     """Implements `udfs.Host`, for the functions named, under `PREFIX`."""
 
-    def __init__(self, runtime: Runtime, functions: set[str]) -> None:
+    def __init__(self, runtime: Runtime, functions: set[str], text: str | None) -> None:
         self.signatures: Mapping[str, Signature] = {
             PREFIX + name: dataclasses.replace(runtime.signatures[name], name=PREFIX + name)
             for name in functions
@@ -33,57 +34,62 @@ class Tally:
         self.cost = 0.0
         self.unpriced: set[str] = set()
         self._runtime = runtime
-        self._run = runtime.statements.current_run
-        self._slots = Slots()
-        self._lock = threading.Lock()
+        self._text = text
+        self._execution = Execution("rehearsal")
 
     def bind(self, usage: Usage) -> Binding:
         plan = self._plan(usage)
-        return Binding(plan.result.type, plan.per_row or plan.run == EVERY_ROW)
+        return Binding(
+            plan.result.type, plan.per_row or plan.mark == EVERY_ROW, plan.call + (plan.mark or "")
+        )
 
-    def submit(
-        self, usage: Usage, statement: str, rows: pa.RecordBatch, occurrences: Rows | None
-    ) -> list[bytes | None]:
-        self.count(usage, rows, occurrences)
+    def submit(self, usage: Usage, task: Task, rows: pa.RecordBatch, last: bool) -> list[bytes | None]:
+        plan = self._plan(usage)
+        if plan.mark != LEFT_OUT:
+            plan = dataclasses.replace(plan, per_row=self.bind(usage).per_row)
+            self._runtime.loop.call(self._count, plan, self._runtime.batch(plan, task, rows, last))
         return [None] * len(rows)
 
-    def collect(self, usage: Usage, statement: str, tickets: Sequence[bytes | None]) -> pa.Array:
+    def collect(self, usage: Usage, execution: str, tickets: Sequence[bytes | None]) -> pa.Array:
         return pa.nulls(len(tickets), self.bind(usage).result_type)
 
     def open_stream(self, usage: Usage, task: Task) -> "_Stream":
         return _Stream(self, usage, task)
 
-    def cancel(self, statement: str | None = None) -> None:
+    def cancel(self, execution: str | None = None) -> None:
         """Nothing is under way."""
-
-    def close(self) -> None:
-        self._slots.close()
-
-    def count(self, usage: Usage, rows: pa.RecordBatch, origin: Task | Rows | None) -> None:
-        plan = self._plan(usage)
-        if plan.run == LEFT_OUT:
-            return
-        calls = self._runtime.calls(plan, rows)
-        scope = plan.run or ""
-        with self._lock:
-            keys = self._slots.keys_of(scope, calls, origin if self.bind(usage).per_row else None)
-            earlier = self._slots.count(scope, "counted", keys)
-            new = {
-                key: call for key, call, n in zip(keys, filter(None, calls), earlier, strict=True) if not n
-            }
-            stored = self._stored(list(new))
-            self.reused += len(stored)
-            for key in new.keys() - stored:
-                self._add(new[key])
 
     def _plan(self, usage: Usage) -> Plan:
         return self._runtime.plan(dataclasses.replace(usage, function=usage.function.removeprefix(PREFIX)))
 
-    def _stored(self, keys: list[bytes]) -> set[bytes]:
-        if self._run is None:
-            return set()
-        entries = self._runtime.loop.call(self._runtime.services.recorder.read, self._run.id, keys)
-        return {key for key, names in entries.items() if ANSWER in names}
+    def _count(self, plan: Plan, batch: Batch) -> None:
+        statement = self._statement(plan.mark or "")
+        if batch.task.doubt:  # `ai.sql` would tell these rows apart
+            if batch.task.doubt == "copy":
+                return
+            batch = batch._replace(task=dataclasses.replace(batch.task, doubt=None))
+        rows = keyed(Claim(self._execution, statement, plan), batch)
+        counted, run = statement.rows.numbers, statement.block.run
+        counted.store.count_rows(len(rows.keys))
+        new = {
+            key: call
+            for key, call in zip(rows.keys, rows.calls, strict=True)
+            if not counted.next(key + b" counted")
+        }
+        entries = self._runtime.services.recorder.read(run.id, list(new)) if statement.block.is_named else {}
+        for key, call in new.items():
+            if ANSWER in entries.get(key, ()):
+                self.reused += 1
+            else:
+                self._add(call)
+
+    def _statement(self, mark: str) -> Statement:
+        if mark not in self._execution.own:
+            statements = self._runtime.statements
+            block = statements.open_block.rehearsal() if statements.open_block else statements.generate()
+            statement = self._execution.own[mark] = Statement("rehearsal", block, self._text)
+            self._execution.looks[statement] = Look(statement.rows)
+        return self._execution.own[mark]
 
     def _add(self, call: Call) -> None:
         values = (value for name, value in call.row.items() if name not in _NOT_READ_BY_A_MODEL)
@@ -104,7 +110,7 @@ class _Stream:
 
     def exchange(self, rows: pa.RecordBatch | None, last: bool) -> tuple[pa.Array, int]:
         if rows is not None:
-            self.tally.count(self.usage, rows, self.task)
+            self.tally.submit(self.usage, self.task, rows, last)
         return self.tally.collect(self.usage, "", [None] * len(rows or ())), _ROWS_AN_EXCHANGE
 
     def close(self) -> None:

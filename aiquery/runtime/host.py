@@ -2,35 +2,41 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
+import dataclasses
 import secrets
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+import threading
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from aiquery.endpoints.catalog import Catalog
 from aiquery.endpoints.target import Target
-from aiquery.errors import CancelledError
+from aiquery.errors import AiQueryError, CancelledError
 from aiquery.runtime import interrupts
+from aiquery.runtime.advice import advised
 from aiquery.runtime.batching import Batcher
 from aiquery.runtime.job import Services
 from aiquery.runtime.journal import Entry
+from aiquery.runtime.keys import keyed
 from aiquery.runtime.limits import Budget, concurrency
 from aiquery.runtime.loop import BackgroundLoop
-from aiquery.runtime.plan import Call, Plan, calls_of
+from aiquery.runtime.plan import RESULT, Plan, calls_of
 from aiquery.runtime.progress import Progress
 from aiquery.runtime.recorder import Recorder
+from aiquery.runtime.rows import Batch
 from aiquery.runtime.scheduler import Scheduler
-from aiquery.runtime.slots import Slots
-from aiquery.runtime.statements import Claim, Statement, Statements
+from aiquery.runtime.statements import Claim, Execution, Statement, Statements
 from aiquery.runtime.tracing import Tracer, active_span
 from aiquery.runtime.transport import Transport
 from aiquery.runtime.window import Window
 from aiquery.settings import Settings
-from aiquery.udfs import Binding, Rows, Signature, Task, Usage
+from aiquery.udfs import LABEL, PLACE, Binding, Signature, Task, Usage
 
 T = TypeVar("T")
 
+_CLAIM_BYTES = 4
 _MOST_UNFINISHED_BYTES = 256 * 2**20
 _MOST_BEHIND_IN_SESSION = 4096
 # A stopped statement waits this long for its calls in flight. Slower ones are stored when they arrive.
@@ -53,8 +59,8 @@ class Runtime:
         self.signatures = signatures
         self._make_plan = make_plan
         self._plans: dict[Usage, Plan] = {}
-        self._resumable = namespace is None
-        self._slots = Slots()
+        self._is_shared = namespace is not None
+        self._binding = threading.local()
         self.loop = BackgroundLoop()
         transport = Transport(settings.max_reply_bytes)
         self.catalog = Catalog(settings, transport.get_json)
@@ -72,8 +78,10 @@ class Runtime:
             self.tracer,
             progress,
         )
-        self.scheduler = Scheduler(self.services, self._slots)
-        self.statements = Statements(recorder, self._slots, namespace or secrets.token_hex(), self._resumable)
+        self.scheduler = Scheduler(self.services)
+        self.statements = Statements(
+            recorder, self.services.numbers, namespace or secrets.token_hex(), not self._is_shared
+        )
         self.on_close: list[Callable[[], Coroutine[Any, Any, None]]] = [transport.close]
         """Run on the event loop, once the last call has ended."""
 
@@ -82,28 +90,40 @@ class Runtime:
         interrupts.arm()
         if self.tracer.enabled:
             plan.parent_span = active_span()
-        return Binding(plan.result.type, plan.per_row)
+        getattr(self._binding, "plans", []).append(plan)
+        return Binding(plan.result.type, plan.per_row, plan.call)
 
-    def submit(
-        self, usage: Usage, statement: str, rows: pa.RecordBatch, occurrences: Rows | None
-    ) -> list[bytes | None]:
+    @contextlib.contextmanager
+    def bound_plans(self) -> Iterator[list[Plan]]:
+        """Lists the calls that the engine binds for this thread."""
+        self._binding.plans = []
+        try:
+            yield self._binding.plans
+        finally:
+            del self._binding.plans
+
+    def submit(self, usage: Usage, task: Task, rows: pa.RecordBatch, last: bool) -> list[bytes | None]:
         plan = self.plan(usage)
-        calls = self.calls(plan, rows)
+        batch = self.batch(plan, task, rows, last)
 
         async def start_when_there_is_room() -> list[bytes | None]:
-            claim = self.statements.claim(statement, plan, plan)
+            claim = self.statements.claim(batch.task, plan, plan)
             await claim.until(lambda: self.room(claim))
             await self.raise_if_stopped(claim)
-            return self.start(claim, calls, occurrences)
+            keys = await self.start(claim, batch)
+            # A ticket starts with its claim's place, since two results in one query may have the same call.
+            place = list(claim.execution.claims.values()).index(claim).to_bytes(_CLAIM_BYTES)
+            return [key and place + key for key in keys]
 
         return self.wait(start_when_there_is_room())
 
-    def collect(self, usage: Usage, statement: str, tickets: Sequence[bytes | None]) -> pa.Array:
-        plan = self.plan(usage)
-        waiting = list(tickets)
+    def collect(self, usage: Usage, execution: str, tickets: Sequence[bytes | None]) -> pa.Array:
+        keys = [ticket and ticket[_CLAIM_BYTES:] for ticket in tickets]
+        waiting = list(keys)
 
-        async def read_when_done() -> list[Entry | None]:
-            claim = self.statements.claim(statement, plan, plan)
+        async def read_when_done(ticket: bytes) -> list[Entry | None]:
+            claims = self.statements.execution(execution).claims
+            claim = list(claims.values())[int.from_bytes(ticket[:_CLAIM_BYTES])]
 
             def all_done() -> bool:
                 while waiting and not self.scheduler.is_running(claim, waiting[-1]):
@@ -112,23 +132,24 @@ class Runtime:
 
             await claim.until(all_done)
             await self.raise_if_stopped(claim)
-            return self.results(claim, tickets)
+            return self.results(claim, keys)
 
-        entries = self.wait(read_when_done())
+        ticket = next(filter(None, tickets), None)
+        entries = self.wait(read_when_done(ticket)) if ticket else [None] * len(keys)
         self.tracer.flush()
-        return plan.result.unpack(entries)
+        return self.plan(usage).result.unpack(entries)
 
     def open_stream(self, usage: Usage, task: Task) -> Window:
         return Window(self, self.plan(usage), task)
 
-    def cancel(self, statement: str | None = None) -> None:
+    def cancel(self, execution: str | None = None) -> None:
         """Safe from any thread, and in a signal handler."""
-        self.loop.post(lambda: self.statements.stop(self._cancelled, statement))
+        self.loop.post(lambda: self.statements.stop(self._cancelled, execution))
 
     def last_cancellation(self) -> CancelledError | None:
-        """The latest statement's error, if it was cancelled. It names the run to resume."""
-        statement = self.loop.call(self.statements.latest)
-        return statement.stopped if statement and isinstance(statement.stopped, CancelledError) else None
+        """The latest execution's error, if it was cancelled. It names the run to resume."""
+        execution = self.loop.call(self.statements.latest)
+        return execution.stopped if execution and isinstance(execution.stopped, CancelledError) else None
 
     def close(self) -> None:
         """Wait for the calls in flight, which are paid for, unless the user interrupts that."""
@@ -141,7 +162,7 @@ class Runtime:
                 self.tracer.close()
                 self.loop.close()
                 self.catalog.close()
-                self._slots.close()
+                self.statements.numbers.close()
 
     def plan(self, usage: Usage) -> Plan:
         if usage not in self._plans:
@@ -151,8 +172,17 @@ class Runtime:
     def resolve(self, name: str) -> Target:
         return self.catalog.resolved.get(name) or self.wait(self.catalog.resolve(name))
 
-    def calls(self, plan: Plan, rows: pa.RecordBatch) -> list[Call | None]:
-        return calls_of(plan, rows, self.resolve)
+    def batch(self, plan: Plan, task: Task, rows: pa.RecordBatch, last: bool) -> Batch:
+        """Takes the columns that say which rows these are from those that say what is asked."""
+        names = rows.schema.names
+        if RESULT in names and len(rows):
+            task = dataclasses.replace(task, result=rows[RESULT][0].as_py())
+        labels, places = (
+            rows[name].fill_null(0).to_pylist() if plan.per_row and name in names else None
+            for name in (LABEL, PLACE)
+        )
+        asked = rows.select([name for name in names if name not in (RESULT, LABEL, PLACE)])
+        return Batch(task, calls_of(plan, asked, self.resolve), labels, places, last)
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
         """Run on the event loop, from an engine's thread."""
@@ -166,19 +196,21 @@ class Runtime:
 
     # The rest runs on the event loop.
 
-    def start(self, claim: Claim, calls: list[Call | None], origin: Task | Rows | None) -> list[bytes | None]:
-        """Start the calls and return their keys. `origin` tells apart equal rows of a per-row call."""
-        present = [call for call in calls if call]
-        origin = origin if claim.plan.per_row else None
-        keys = self._slots.keys_of(claim.statement.id, calls, origin, self._resumable)
-        if present:
-            claim.targets.update(call.target for call in present)
-            self.services.progress.watch(
-                claim.statement.id, self.scheduler.in_flight, lambda: self.scheduler.idle
-            )
-            self.scheduler.submit(claim, keys, present)
-        remaining = iter(keys)
-        return [call and next(remaining) for call in calls]
+    async def start(self, claim: Claim, batch: Batch) -> list[bytes | None]:
+        """Start the calls and return their keys."""
+        try:
+            rows = keyed(claim, batch, self.statements.failed, self._is_shared)
+            if rows.calls:
+                claim.targets.update(call.target for call in rows.calls)
+                self.services.progress.watch(
+                    claim.execution.id, self.scheduler.in_flight, lambda: self.scheduler.idle
+                )
+                self.scheduler.submit(claim, rows)
+        except AiQueryError as error:
+            claim.execution.stop(advised(error, claim.run, self.settings))
+            await self.raise_if_stopped(claim)
+        remaining = iter(rows.keys)
+        return [call and next(remaining) for call in batch.calls]
 
     def results(self, claim: Claim, keys: Sequence[bytes | None]) -> list[Entry | None]:
         if self.scheduler.idle:
@@ -202,17 +234,25 @@ class Runtime:
         room = 2 * size - claim.unfinished + min(claim.behind_in_session, _MOST_BEHIND_IN_SESSION)
         return room if 2 * room >= size else 0
 
+    def give_up(self, statement: Statement) -> None:
+        """The engine has ended its latest execution with an error, which may be none of ours."""
+        if execution := self.statements.latest(statement):
+            execution.stop(self._cancelled(execution))
+            self.statements.fail(execution)
+
     async def raise_if_stopped(self, claim: Claim) -> None:
-        if (error := claim.statement.stopped) is not None:
+        if (error := claim.execution.stopped) is not None:
+            self.statements.fail(claim.execution)
             if not isinstance(error, CancelledError):
                 await self.scheduler.drain(_STOP_GRACE_SECONDS)
             self.services.recorder.commit()
             self.services.progress.rest()
             raise type(error)(*error.args)
 
-    def _cancelled(self, statement: Statement) -> CancelledError:
-        runs = [claim.run for claim in statement.claims.values()] or [statement.run]
-        return CancelledError(f"The statement was cancelled.{self.scheduler.advice(runs[0])}")
+    def _cancelled(self, execution: Execution) -> AiQueryError:
+        error = CancelledError("The statement was cancelled.")
+        runs = [statement.block.run for statement in execution.looks]
+        return advised(error, runs[-1], self.settings) if runs else error
 
     async def _drain(self) -> None:
         self.statements.stop(self._cancelled)

@@ -15,11 +15,13 @@ import orjson
 from aiquery.endpoints.catalog import Catalog
 from aiquery.endpoints.target import Target
 from aiquery.errors import RowError, SetupError
-from aiquery.protocols.base import Reply, Request
+from aiquery.protocols.base import OutcomeUnknown, Reply, Request
+from aiquery.protocols.following import Forgotten
 from aiquery.runtime import attempts
 from aiquery.runtime.batching import Abandoned, Batcher
 from aiquery.runtime.journal import Entry
 from aiquery.runtime.limits import Budget, Gate, Lane
+from aiquery.runtime.numbers import NumberStore
 from aiquery.runtime.plan import Call, to_json
 from aiquery.runtime.progress import Progress
 from aiquery.runtime.recorder import Recorder
@@ -28,6 +30,8 @@ from aiquery.runtime.statements import Claim
 from aiquery.runtime.tracing import Tracer
 from aiquery.runtime.transport import Transport
 from aiquery.settings import Settings
+
+_MAY_HAVE_RUN = b"The agent may have run"
 
 
 @dataclass
@@ -44,6 +48,7 @@ class Services:
     tracer: Tracer
     progress: Progress
     lanes: dict[Target, Lane] = field(default_factory=dict)
+    numbers: NumberStore = field(default_factory=NumberStore)
 
     def lane(self, target: Target) -> Lane:
         if target not in self.lanes:
@@ -78,12 +83,21 @@ class Job:
         self.plan = claim.plan
         self.run = claim.run
         self.claims = [claim]
-        self._stored = stored
+        self._stored: dict[str, Entry] = {}
         self._slots: list[Gate] = []
         self.if_not_answered: list[Entry] = []
         """Goes into the journal if the row ends without an answer."""
         if stored:
-            self.failures = sum(entry.status == "failed" for entry in stored.values())
+            self.go_on_from(stored)
+
+    def go_on_from(self, stored: dict[str, Entry]) -> None:
+        self._stored = stored
+        self.failures = sum(entry.status == "failed" for entry in stored.values())
+
+    @property
+    def retry_unknown(self) -> bool:
+        """Whether the user wants a request sent again that may have run."""
+        return any(claim.statement.retry_unknown for claim in self.claims)
 
     @property
     def wanted(self) -> bool:
@@ -171,7 +185,9 @@ class Job:
     def session(self, session_id: str | None) -> AbstractAsyncContextManager[None]:
         if session_id is None:
             return nullcontext()
-        return self.services.lane(self.call.target).sessions.turn(session_id, self.claims[-1])
+        return self.services.lane(self.call.target).sessions.turn(
+            session_id, self.key, self.call, self.claims[-1]
+        )
 
     def span(self, name: str, span_type: str, inputs: Any) -> Step:
         """Trace a turn or a tool call. Requests and spans inside it become its children."""
@@ -182,7 +198,7 @@ class Job:
             self._slots.pop().release()
 
     def _step(self, step: str, value: Any) -> Entry:
-        entry = Entry(self.run.id, self.key, step, "step", self.claims[0].statement.id, to_json(value))
+        entry = Entry(self.run.id, self.key, step, "step", self.claims[0].statement_id, to_json(value))
         self._stored[step] = entry
         return entry
 
@@ -199,6 +215,8 @@ class Job:
         return [self._step(f"{step}/settled/{self._times_sent(step) - 1}", True)]
 
     async def _send(self, step: str, lane: Lane, request: Request) -> Reply:
+        if lane.target.runs_once and self._stored:
+            self._refuse_if_it_may_have_run(step)
         if not lane.take_back_slot(self.recall(self.id_step(step))):
             await lane.gate.acquire(begun=self.started_ns is not None)
         try:
@@ -206,6 +224,8 @@ class Job:
             self.begin()
             reply = await attempts.send(self, lane, step, request, self.check_wanted)
         except BaseException as error:
+            if isinstance(error, RowError) and not isinstance(error, OutcomeUnknown | Forgotten):
+                self.if_not_answered += self._settled(step)
             if attempts.leaves_agent_running(lane, error):
                 lane.leave_slot_taken(self.recall(self.id_step(step)))
             else:
@@ -213,7 +233,23 @@ class Job:
                 asyncio.get_running_loop().call_soon(lane.gate.release)
             raise
         self._slots.append(lane.gate)
+        if self._stored:
+            self.if_not_answered += self._settled(step)
         return reply
+
+    def _refuse_if_it_may_have_run(self, step: str) -> None:
+        if self.retry_unknown or self.recall(self.id_step(step)):  # with its id, the run is followed
+            return
+        # A journal from 0.2.0 has no record of a request's leaving, but has the error that it ended with.
+        ended_so = not self._times_sent(step) and any(
+            entry.status == "unfinished" and _MAY_HAVE_RUN in entry.value for entry in self._stored.values()
+        )
+        if ended_so or self._is_in_doubt(step):
+            raise OutcomeUnknown(
+                "The outcome is unknown: this request was sent before, and no answer came. The agent may have run, "
+                "so it is not called again. If it has not, or may run twice, resume with retry_unknown=True or "
+                "--retry-unknown."
+            )
 
     def _add_usage(self, target: Target, reply: Reply) -> None:
         if reply.input_tokens is not None:

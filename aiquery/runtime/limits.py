@@ -70,7 +70,7 @@ class Lane:
         self.last_success = -math.inf
         self.open_requests: dict[object, float] = {}
         """When each was sent, oldest first."""
-        self.sessions = Sessions(self.timeout)
+        self.sessions = Sessions()
         self._left_taken: dict[object, asyncio.TimerHandle] = {}
 
     def leave_slot_taken(self, run_id: str | None) -> None:

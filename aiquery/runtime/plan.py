@@ -2,6 +2,7 @@
 
 import base64
 import decimal
+import functools
 import hashlib
 import re
 from collections.abc import Awaitable, Callable, Sequence
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 """A row's arguments by name, without those that are NULL."""
+
+RESULT = "_result"
+"""An argument by which `ai.sql` says which result a call belongs to."""
 
 _JSON_NULL = re.compile(rb"null(?<=[:,\[]null)")
 
@@ -69,10 +73,16 @@ class Plan:
     """A row in which one of these is NULL gives NULL, and no call."""
     options: dict[str, Any]
     """The constants that change the answer."""
-    run: str | None = None
-    """The named run that this call stays in, whenever it executes."""
+    mark: str | None = None
+    """How an estimate counts this call."""
     parent_span: tuple[str, str] | None = None
     """The caller's trace and span, if one was active when the call was last bound."""
+
+    @functools.cached_property
+    def call(self) -> str:
+        """Equal for plans that ask the same of a row."""
+        asked = [self.function, self.target and self.target.identity, sorted(self.options.items())]
+        return hashlib.blake2b(to_json(asked), digest_size=8).hexdigest()
 
 
 class Call(NamedTuple):
@@ -80,6 +90,15 @@ class Call(NamedTuple):
     target: Target
     row: Row
     size: int
+
+    @property
+    def session(self) -> bytes | None:
+        """Equal for the turns of one session with an agent."""
+        if "sessionId" not in self.row or self.target.kind != "agent":
+            return None
+        return hashlib.blake2b(
+            f"{self.target.identity} {self.row['sessionId']}".encode(), digest_size=16
+        ).digest()
 
 
 def to_json(value: Any) -> bytes:

@@ -8,48 +8,57 @@ from collections.abc import Sequence
 from aiquery.errors import AiQueryError, JournalError, RowError, SetupError, excerpt
 from aiquery.protocols.base import NotTaken, OutcomeUnknown
 from aiquery.runtime import collector
+from aiquery.runtime.advice import advised
 from aiquery.runtime.batching import Abandoned
 from aiquery.runtime.job import Job, Services
 from aiquery.runtime.journal import ANSWER, Entry
+from aiquery.runtime.keys import Elsewhere, Keyed
 from aiquery.runtime.plan import Call, Outcome, Paused
-from aiquery.runtime.slots import Slots
-from aiquery.runtime.statements import Claim, Run, Statement
+from aiquery.runtime.runs import Run
+from aiquery.runtime.statements import Claim
 
 logger = logging.getLogger("aiquery")
 
 
-def failure_name(statement: Statement) -> str:
+def failure_name(claim: Claim) -> str:
     """A failure stands for its own statement only, so that a resume sends the row again."""
-    return f"failure/{statement.id}"
+    return f"failure/{claim.statement_id}"
 
 
 class Scheduler:
     """Lives on the event loop. From reading the journal to starting a job it never yields, so no call is doubled."""
 
-    def __init__(self, services: Services, slots: Slots) -> None:
+    def __init__(self, services: Services) -> None:
         self._services = services
-        self._slots = slots
         self._jobs: dict[tuple[Run, bytes], Job] = {}
 
-    def submit(self, claim: Claim, keys: Sequence[bytes], calls: Sequence[Call]) -> None:
+    def submit(self, claim: Claim, rows: Keyed) -> None:
         """Start the calls that are neither stored nor under way."""
-        run, statement = claim.run, claim.statement
-        wanted = dict(zip(keys, calls, strict=True))
+        run = claim.run
+        wanted = dict(zip(rows.keys, rows.calls, strict=True))
         reused = []
         run.hold()
         try:
             stored = self._services.recorder.read(run.id, list(wanted))
+            still_running: dict[bytes, Elsewhere] = {}
+            for place in rows.elsewhere:
+                missing = [key for key in place.keys if key not in stored and (run, key) not in self._jobs]
+                still_running |= {key: place for key in missing if (place.run, place.keys[key]) in self._jobs}
+                stored |= self._take_over(run, place, [key for key in missing if key not in still_running])
             for key, call in wanted.items():
                 entries = stored.get(key, {})
-                if entries and (entry := _ending(entries, statement)):
-                    reused += [key] if entry.statement != statement.id else []
+                if entries and (entry := _ending(entries, claim)):
+                    run.has_answers = True
+                    reused += [key] if entry.statement != claim.statement_id else []
                     self._stop_on_failure(claim, call, entry)
                 else:
-                    self._join(claim, key, call, entries)
+                    self._join(claim, key, call, entries, still_running.get(key))
         finally:
             run.release()
         if reused:
-            first_seen = self._slots.count(statement.id, "reused", reused).count(0)
+            counted = claim.statement.rows.numbers
+            counted.store.count_rows(len(reused))
+            first_seen = sum(not counted.next(key + b" reused") for key in reused)
             run.reused += first_seen
             self._services.progress.reused += first_seen
 
@@ -60,7 +69,7 @@ class Scheduler:
     def results(self, claim: Claim, keys: Sequence[bytes | None]) -> list[Entry | None]:
         """How finished calls ended, read back from the journal."""
         stored = self._services.recorder.read(claim.run.id, list({key for key in keys if key}))
-        entries = [_ending(stored.get(key, {}), claim.statement) if key else None for key in keys]
+        entries = [_ending(stored.get(key, {}), claim) if key else None for key in keys]
         if entries.count(None) != keys.count(None):
             raise JournalError(
                 f"Answers of the run '{claim.run.name}' were deleted while a statement used them."
@@ -92,19 +101,28 @@ class Scheduler:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def advice(self, run: Run) -> str:
-        if self._services.settings.placement == "executors":
-            return ""
-        return f" The answers so far are kept: to resume, use ai.run({run.name!r}) or `aiquery sql --run`."
+    def _take_over(self, run: Run, place: Elsewhere, keys: list[bytes]) -> dict[bytes, dict[str, Entry]]:
+        recorder, taken = self._services.recorder, {}
+        there = recorder.read(place.run.id, [place.keys[key] for key in keys]) if keys else {}
+        for key in keys:
+            entries = there.get(place.keys[key], {})
+            if place.may_take:
+                entries = {ANSWER: entries[ANSWER]} if ANSWER in entries and place.may_take(key) else {}
+            if entries:
+                taken[key] = {name: entry._replace(run=run.id, key=key) for name, entry in entries.items()}
+                recorder.append(list(taken[key].values()), lambda error: None)  # the next read raises it
+        return taken
 
-    def _join(self, claim: Claim, key: bytes, call: Call, stored: dict[str, Entry]) -> None:
+    def _join(
+        self, claim: Claim, key: bytes, call: Call, stored: dict[str, Entry], running: Elsewhere | None
+    ) -> None:
         job = self._jobs.get((claim.run, key))
         if job is None:
             claim.run.hold()
             if not self._jobs:
                 collector.relax()
             job = self._jobs[claim.run, key] = Job(self._services, key, call, claim, stored)
-            job.task = asyncio.create_task(self._work(job))
+            job.task = asyncio.create_task(self._work(job, running))
         elif claim in job.claims:
             return
         else:
@@ -112,9 +130,12 @@ class Scheduler:
         claim.unfinished += 1
         claim.unfinished_bytes += job.call.size
 
-    async def _work(self, job: Job) -> None:
+    async def _work(self, job: Job, running: Elsewhere | None) -> None:
         outcome, entries = None, []
         try:
+            if running and (ending := await self._wait_for(job, running)):
+                entries = [ending]
+                return
             outcome = await self._outcome(job)
             job.begin()  # a row that needed no request is traced too
             entries = self._entries(job, outcome)
@@ -127,6 +148,14 @@ class Scheduler:
             self._stop(job, SetupError(f"Unexpected {type(error).__name__} in aiquery: {excerpt(error)}."))
         finally:
             self._finish(job, outcome, entries)
+
+    async def _wait_for(self, job: Job, place: Elsewhere) -> Entry | None:
+        """How the same call ends in the other run."""
+        if other := self._jobs.get((place.run, place.keys[job.key])):
+            await asyncio.wait([other.task])
+        stored = self._take_over(job.run, place, [job.key]).get(job.key, {})
+        job.go_on_from(stored)
+        return _ending(stored, job.claims[0])
 
     async def _outcome(self, job: Job) -> Outcome:
         while True:
@@ -146,10 +175,10 @@ class Scheduler:
     def _entries(self, job: Job, outcome: Outcome) -> list[Entry]:
         value = job.plan.result.pack(outcome, job)
         if outcome.status in ("completed", "interrupted"):
-            places = {ANSWER: job.claims[0].statement}
+            places = {ANSWER: job.claims[0].statement_id}
         else:
-            places = {failure_name(claim.statement): claim.statement for claim in job.claims}
-        return [Entry(job.run.id, job.key, name, outcome.status, s.id, value) for name, s in places.items()]
+            places = {failure_name(claim): claim.statement_id for claim in job.claims}
+        return [Entry(job.run.id, job.key, name, outcome.status, s, value) for name, s in places.items()]
 
     def _finish(self, job: Job, outcome: Outcome | None, entries: list[Entry]) -> None:
         def committed(error: AiQueryError | None) -> None:
@@ -162,7 +191,9 @@ class Scheduler:
         if not self._jobs:
             collector.restore()
         self._services.tracer.finish(job, outcome)
-        self._services.recorder.append(entries, committed)
+        is_answered = bool(entries) and entries[0].name == ANSWER
+        job.run.has_answers |= is_answered
+        self._services.recorder.append(entries if is_answered else entries + job.if_not_answered, committed)
         if outcome:
             self._services.progress.count(outcome.status == "completed")
         for claim in job.claims:
@@ -176,19 +207,14 @@ class Scheduler:
         if entry.status != "completed" and claim.plan.result.fail_on_error and claim.alive:
             request = excerpt(next(iter(call.row.values()), ""), 80)
             cause = entry.value.decode().rstrip(".")
-            claim.statement.stop(
-                RowError(
-                    f"Endpoint '{call.target.name}' failed on the request {request!r}: {cause}. "
-                    f"Pass failOnError => false to get such errors as data.{self.advice(claim.run)}"
-                )
-            )
+            error = RowError(f"Endpoint '{call.target.name}' failed on the request {request!r}: {cause}.")
+            advice = "With failOnError => false, such errors are data."
+            claim.execution.stop(advised(error, claim.run, self._services.settings, advice))
 
     def _stop(self, job: Job, error: AiQueryError) -> None:
-        answered = any(lane.last_success > 0 for lane in self._services.lanes.values())
-        advice = self.advice(job.run) if answered or not isinstance(error, SetupError) else ""
         for claim in job.claims:
-            claim.statement.stop(type(error)(f"{error}{advice}"))
+            claim.execution.stop(advised(error, job.run, self._services.settings))
 
 
-def _ending(entries: dict[str, Entry], statement: Statement) -> Entry | None:
-    return entries.get(failure_name(statement)) or entries.get(ANSWER)
+def _ending(entries: dict[str, Entry], claim: Claim) -> Entry | None:
+    return entries.get(failure_name(claim)) or entries.get(ANSWER)

@@ -5,22 +5,22 @@ import contextlib
 import weakref
 from collections.abc import AsyncIterator
 
+from aiquery.errors import RowError
 from aiquery.protocols.base import NotTaken, OutcomeUnknown
+from aiquery.runtime.plan import Call, Paused
+from aiquery.runtime.samples import Unsettled
 from aiquery.runtime.statements import Claim
 
 
 class Sessions:
     """Those of one endpoint."""
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self) -> None:
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
-        self._overrun: set[tuple[str, str]] = set()
 
     @contextlib.asynccontextmanager
-    async def turn(self, session_id: str, claim: Claim) -> AsyncIterator[None]:
-        """After a timeout the agent may still be on that turn, so the statement's next ones are left to a resume."""
-        place = session_id, claim.statement.id
+    async def turn(self, session_id: str, key: bytes, call: Call, claim: Claim) -> AsyncIterator[None]:
+        """A session does not go past a turn without an answer, since a resume would send that after its successors."""
         lock = self._locks.setdefault(session_id, asyncio.Lock())
         claim.behind_in_session += 1
         claim.changed.set()  # there is room for a row of another session
@@ -28,17 +28,30 @@ class Sessions:
             await lock.acquire()
         finally:
             claim.behind_in_session -= 1
+        unsettled, session = claim.samples.block.unsettled, call.session or b""
         try:
-            if place in self._overrun:
+            if (earlier := unsettled.get(session)) and _holds_back(earlier, key, claim):
                 raise NotTaken(
-                    "The row was not sent: an earlier row of its session timed out, and may still be running. "
-                    "Raise `timeout`, and resume the run."
+                    "The row was not sent: an earlier turn of its session has no answer. "
+                    "It is sent when the run is resumed, once that turn has one."
                 )
-            yield
-        except OutcomeUnknown as error:
-            if error.timed_out:
-                self._overrun.add(place)
-                asyncio.get_running_loop().call_later(self._timeout, self._overrun.discard, place)
-            raise
+            try:
+                yield
+            except Paused:
+                unsettled.pop(session, None)
+                raise
+            except RowError as error:
+                if session:
+                    unsettled[session] = Unsettled(key, isinstance(error, OutcomeUnknown), claim.samples)
+                raise
+            unsettled.pop(session, None)
         finally:
             lock.release()
+
+
+def _holds_back(earlier: Unsettled, key: bytes, claim: Claim) -> bool:
+    """Not where the user has been stopped by a plain failure, and goes on with another statement."""
+    is_given_up = (
+        earlier.samples.has_failed and earlier.samples is not claim.samples and not earlier.may_have_run
+    )
+    return earlier.key != key and not is_given_up

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from aiquery.runtime.journal import Entry
-from aiquery.runtime.plan import Call, Plan
+from aiquery.runtime.plan import Plan
+from aiquery.runtime.rows import Batch
 from aiquery.runtime.statements import Claim
 from aiquery.udfs import Task
 
@@ -32,15 +33,15 @@ class Window:
         self._runtime = runtime
         self._plan = plan
         self._task = task
-        self._claim: Claim = runtime.loop.call(runtime.statements.claim, task.statement, plan, self)
         self._keys: deque[bytes | None] = deque()
         self._ready = 0
         self._delivered = 0
         self._opened = self._last_delivery = time.monotonic()
+        self._claim: Claim = runtime.loop.call(runtime.statements.claim, task, plan, self)
 
     def exchange(self, rows: pa.RecordBatch | None, last: bool) -> tuple[pa.Array, int]:
-        calls = [] if rows is None else self._runtime.calls(self._plan, rows)
-        entries, room = self._runtime.wait(self._advance(calls, last))
+        batch = None if rows is None else self._runtime.batch(self._plan, self._task, rows, last)
+        entries, room = self._runtime.wait(self._advance(batch, last))
         if entries:
             self._runtime.tracer.flush()
         return self._plan.result.unpack(entries), room
@@ -48,16 +49,16 @@ class Window:
     def close(self) -> None:
         def give_up() -> None:
             self._claim.closed = True
-            self._claim.statement.claims.pop(self, None)
+            self._claim.execution.claims.pop((self, self._claim.statement), None)
 
         self._runtime.loop.post(give_up)
 
-    async def _advance(self, calls: list[Call | None], last: bool) -> tuple[list[Entry | None], int]:
+    async def _advance(self, batch: Batch | None, last: bool) -> tuple[list[Entry | None], int]:
         runtime, claim = self._runtime, self._claim
-        runtime.statements.touch(claim.statement)
+        runtime.statements.execution(self._task.execution)
         await runtime.raise_if_stopped(claim)
-        if calls:
-            self._keys += runtime.start(claim, calls, self._task)
+        if batch:
+            self._keys += await runtime.start(claim, batch)
         await claim.until(lambda: self._worth_a_turn(last), _HEARTBEAT_SECONDS)
         await runtime.raise_if_stopped(claim)
 

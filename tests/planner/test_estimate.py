@@ -74,5 +74,8 @@ def test_stored_answers_are_subtracted(engine):
     engine.questions(10, distinct=2)
     with ai.run("half"):
         engine.rows(ai.sql(f"SELECT {CALL} FROM t WHERE id < 4"))
+        assert ai.estimate(f"SELECT {CALL} FROM t WHERE id < 4").calls == 0
+        assert ai.estimate(f"SELECT {CALL} FROM t").calls == 10
+    with ai.run("half"):
         estimate = ai.estimate(f"SELECT {CALL} FROM t")
     assert (estimate.calls, estimate.reused) == (6, 4)

@@ -120,17 +120,6 @@ def test_a_result_stays_in_its_run(engine, server, query):
     assert first.column_names == engine.connection.sql(query).columns
 
 
-def test_a_call_keeps_the_run_that_it_names(duckdb_engine, server):
-    ai = duckdb_engine.register()
-    duckdb_engine.questions(1)
-    query = """SELECT ai_query('bot', ai_query('bot', q, "_RUN" => 'own'), "_run" => $Run) FROM t"""
-    assert ai.estimate(query, {"run": "own"}).calls == 2
-    for name in ("one", "other"):
-        with ai.run(name):
-            assert ai.sql(query, {"run": "own"}).fetchall() == [("echo: echo: q0",)]
-    assert server.count == 2
-
-
 def test_the_callers_variables_are_tables(duckdb_engine, calls_of):
     ai = duckdb_engine.register()
     query = pd.DataFrame({"q": ["b", "a"]})

@@ -5,16 +5,15 @@ import itertools
 import json
 import secrets
 import threading
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
 
-from ..contract import Binding, Host, Rows, Usage
+from ..contract import LABEL, Binding, Host, Task, Usage
 from . import carriers, macros
-from .occurrences import Evaluation, Occurrences
-from .repeats import is_repeated
+from .queries import Queries
+from .sites import Evaluation, Tokens
 
 
 class DuckDBEngine:
@@ -24,11 +23,14 @@ class DuckDBEngine:
         self._connection = connection
         self._host = host
         self._udf = f"__aiquery_{secrets.token_hex(4)}_"
-        self._occurrences = Occurrences()
+        self._tokens = Tokens()
+        self._queries = Queries(prefix, self._udf)
+        self._planning: set[int] = set()
         self._sites = itertools.count()
         self._lock = threading.Lock()
         self._ids: dict[str, int] = {}
         self._usages: list[Usage] = []
+        self._bindings: dict[Usage, Binding] = {}
         self._macros: list[str] = []
         self._epoch = self._cancelled_before = 0
         self._binding: dict[int, list[Usage]] = {}
@@ -40,10 +42,11 @@ class DuckDBEngine:
             "shape": (lambda text: carriers.shape(self._bind(text).result_type), "VARCHAR", "native"),
             # Only a type survives from binding to execution, so the site's number is a field's name.
             "site": (lambda _: json.dumps({f"site{next(self._sites)}": "INT"}), "VARCHAR", "native"),
-            "token": (lambda rows: pa.array(self._occurrences.tokens(len(rows))), "BIGINT", "arrow"),
+            "token": (lambda rows: pa.array(self._tokens.take(len(rows))), "BIGINT", "arrow"),
             "epoch": (lambda _: self._epoch, "BIGINT", "native"),
             "each_row": (lambda values: values, "UBIGINT", "arrow"),
-            "is_repeated": (lambda query, name: is_repeated(query or "", name), "BOOLEAN", "native"),
+            "meet": (self._meet, "VARCHAR", "native"),
+            "read_plan": (self._read_plan, "UBIGINT", "native"),
             "submit": (self._submit, "BLOB", "arrow"),
             "collect": (self._collect, carriers.CARRIER_SQL, "arrow"),
         }
@@ -111,37 +114,50 @@ class DuckDBEngine:
     def _bind(self, text: str) -> Binding:
         usage = self._usages[self._usage_id(text)]
         self._binding.get(threading.get_ident(), []).append(usage)
-        return self._host.bind(usage)
+        binding = self._bindings[usage] = self._host.bind(usage)
+        return binding
+
+    def _meet(self, query: int, text: str | None, usage_id: int, site: str) -> str | None:
+        """Returns the query's text if its plan is needed, which DuckDB then gives to `_read_plan`."""
+        usage = self._usages[usage_id]
+        if text is None or self._only_binds() or not self._bindings[usage].per_row:
+            return None
+        sites = self._queries.begin(query, text).sites(usage, self._bindings[usage].call, self._host)
+        if not sites.meet(site):
+            return None
+        self._planning.add(threading.get_ident())
+        return text
+
+    def _read_plan(self, query: int, plan: str | None) -> int:
+        if plan is not None:
+            self._planning.discard(threading.get_ident())
+            self._queries[query].read_plan(plan)
+        return query
+
+    def _only_binds(self) -> bool:
+        thread = threading.get_ident()
+        return thread in self._binding or thread in self._planning
 
     def _submit(self, usages: Any, statements: Any, rows: Any, evaluations: Any) -> pa.Array:
         usage, statement = self._usages[usages[0].as_py()], statements[0].as_py()
-        if threading.get_ident() in self._binding:
+        fields = evaluations[0].as_py()
+        # Without a query, it is a table function's argument, which is read again when the query runs.
+        if self._only_binds() or (fields and fields["query"] == macros.NO_QUERY):
             return pa.nulls(len(rows), pa.binary())
+        execution = self._udf + statement
         if macros.epoch_of(statement) < self._cancelled_before:
-            self._host.cancel(self._udf + statement)
+            self._host.cancel(execution)
         arguments, tokens = rows.combine_chunks().flatten()
         batch = pa.RecordBatch.from_struct_array(arguments).select(usage.columns)
-
-        def submit(occurrences: Rows | None) -> pa.Array:
-            return pa.array(self._host.submit(usage, self._udf + statement, batch, occurrences), pa.binary())
-
-        if not (fields := evaluations[0].as_py()):
-            return submit(None)
-        evaluation = Evaluation(**fields)
-        if evaluation.query == macros.NO_QUERY:  # a table function's argument, read again when the query runs
-            return pa.nulls(len(rows), pa.binary())
-        vector = self._occurrences.vector(statement, evaluation, tokens.to_pylist())
-        # A copy evaluates its arguments anew, and one like `sessionId => uuid()` then differs.
-        required = [p.name for p in self._host.signatures[usage.function].parameters if p.required]
-        requests = zlib.crc32(batch.select([name for name in usage.columns if name in required]).serialize())
-        if vector.submitted is None or vector.submitted[0] != requests:
-            series = str(evaluation.instance) if evaluation.repeated else ""
-            vector.submitted = requests, submit(Rows(vector.numbers, series))
-        return vector.submitted[1]
+        if not self._bindings[usage].per_row:
+            return pa.array(self._host.submit(usage, Task(execution), batch, False), pa.binary())
+        evaluation, query = Evaluation(**fields), self._queries[fields["query"]]
+        sites = query.sites(usage, self._bindings[usage].call, self._host)
+        return sites.submit(usage, query.task(execution, LABEL in usage.columns), evaluation, batch, tokens)
 
     def _collect(self, usages: Any, statements: Any, tickets: Any) -> pa.Array:
         usage, statement = self._usages[usages[0].as_py()], statements[0].as_py()
-        if threading.get_ident() in self._binding:
+        if self._only_binds():
             return carriers.carry(pa.nulls(len(tickets), pa.string()))
         return carriers.carry(self._host.collect(usage, self._udf + statement, tickets.to_pylist()))
 

@@ -42,11 +42,12 @@ def macro_bodies(signature: Signature, prefix: str, udf: str) -> dict[str, str]:
         f"invoke(lambda __row: struct_pack(arguments := __row, token := {udf}token(__row)), "
         f"{_pack([p.name for p in columns])})"
     )
-    evaluation = (
-        f"struct_pack(query := {udf}each_row(current_query_id()), "
-        f"site := typeof({udf}null_of({udf}site(0))), instance := {udf}token(0), "
-        f"repeated := {udf}is_repeated({_QUERY_TEXT}, '{prefix}{signature.name}'))"
-    )
+    call = f"struct_pack(usage := {udf}usage({usage}), site := typeof({udf}null_of({udf}site(0))))"
+    # The plan is made only for the rare query whose text does not show all of its calls.
+    unclear = f"{udf}meet(current_query_id(), {_QUERY_TEXT}, __call['usage'], __call['site'])"
+    plan = f"json_serialize_plan({unclear}, skip_null := true, skip_empty := true)"
+    met = f"struct_pack(query := {udf}each_row({udf}read_plan(current_query_id(), {plan})), site := __call['site'])"
+    evaluation = f"struct_insert(invoke(lambda __call: {met}, {call}), instance := {udf}token(0))"
     # That is what makes a per-row call volatile. For a stable call the index is NULL, and the binder drops it.
     # A call on constants stays volatile too, or DuckDB would make it whenever it binds or explains the query.
     on_constants = " AND ".join(_is_constant(p.name) for p in columns if p.required)

@@ -1,4 +1,4 @@
-"""Every use of Spark's internals: functions whose type and flavour follow their arguments.
+"""Functions whose type and flavour follow their arguments.
 
 Spark's function registry calls a builder while it analyses each call. Ours runs in Python, reads the
 constant arguments, and returns a UDF made for that call.
@@ -8,16 +8,20 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from ..contract import Signature, Usage
+from ..contract import Binding, Signature, Usage
+from .calls import Calls
 
-_EXPRESSIONS = "org.apache.spark.sql.catalyst.expressions."
-_PLANS = "org.apache.spark.sql.catalyst.plans.logical."
+_CATALYST = "org.apache.spark.sql.catalyst."
+_EXPRESSIONS = _CATALYST + "expressions."
+_PLANS = _CATALYST + "plans.logical."
 
-MakeUdf = Callable[[Usage, str], Any]
+MakeUdf = Callable[[Usage, str, bool], tuple[Any, Binding]]
+"""From a usage, its columns as text, and whether it stands in a view."""
 
 
 class Analyzer:
-    def __init__(self, spark: Any, make_udf: MakeUdf) -> None:
+    def __init__(self, spark: Any, make_udf: MakeUdf, calls: Calls | None) -> None:
+        self._calls = calls
         self._jvm = spark._jvm
         self._gateway = spark.sparkContext._gateway
         self._optimizer = spark._jsparkSession.sessionState().optimizer()
@@ -63,8 +67,14 @@ class Analyzer:
 
         usage = Usage(signature.name, self._evaluate(constants), tuple(columns))
         row = self._struct(columns)
-        udf = self._make_udf(usage, row.canonicalized().toString())
-        return udf._unwrapped._judf.builder(self._class("PythonUtils").toSeq([row]))
+        in_view = self._object(_CATALYST + "analysis.AnalysisContext").get().nestedViewDepth() > 0
+        udf, binding = self._make_udf(usage, row.canonicalized().toString(), in_view)
+        call = udf._unwrapped._judf.builder(self._class("PythonUtils").toSeq([row]))
+        if self._calls:
+            tracker = self._object(_CATALYST + "QueryPlanningTracker").get()
+            text = self._object(_CATALYST + "trees.CurrentOrigin").get().sqlText()
+            self._calls.add(call.resultId().id(), binding, _value(tracker), _value(text))
+        return call
 
     def _evaluate(self, constants: dict[str, Any]) -> str:
         if not constants:
@@ -106,6 +116,10 @@ class Analyzer:
             for_name("org.apache.spark.api.java.function.Function"), handle
         )
         return self._object("org.apache.spark.api.java.JavaPairRDD").toScalaFunction(function)
+
+
+def _value(option: Any) -> Any:
+    return option.get() if option.isDefined() else None
 
 
 def _start_callbacks(gateway: Any) -> None:

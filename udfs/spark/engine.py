@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -11,9 +12,10 @@ from typing import Any
 
 from pyspark.sql import Column, functions
 
-from ..contract import Host, Usage, UsageError
+from ..contract import Binding, Host, Usage, UsageError
 from ..engines import engine_kind
 from .analyzer import Analyzer, latest_execution
+from .calls import Calls
 from .functions import plain_udf, typed_udf
 from .relay import Relay
 from .worker import OnDriver, OnExecutors
@@ -45,8 +47,13 @@ class SparkEngine:
         self._prefix = prefix
         self._undo = contextlib.ExitStack()
         self._relay: Relay | None = None
-        self._placement = OnExecutors(executor_host) if executor_host else self._start_relay(relay_port)
-        self._install(prefix)
+        self._calls: Calls | None = None
+        try:
+            self._placement = OnExecutors(executor_host) if executor_host else self._start_relay(relay_port)
+            self._install(prefix)
+        except BaseException:
+            self.close()
+            raise
         for key, value in _PROMPT_STOP.items():
             # A managed service may refuse a setting. Its workers then stop later, and nothing else changes.
             with contextlib.suppress(Exception):
@@ -68,8 +75,13 @@ class SparkEngine:
             if isinstance(value, Column):
                 raise UsageError(f"On Spark Connect, pass '{name}' of {function} as a plain Python value.")
         row = functions.struct(*(value.alias(name) for name, value in columns.items()))
-        call: Column = self._udf(Usage(function, json.dumps(constants), tuple(columns)), repr(row))(row)
+        udf, _ = self._udf(Usage(function, json.dumps(constants), tuple(columns)), repr(row), in_view=False)
+        call: Column = udf(row)
         return call
+
+    def building(self, result: str) -> contextlib.AbstractContextManager[None]:
+        """The calls that this thread analyses meanwhile belong to this result, those in views too."""
+        return self._calls.building(result) if self._calls else contextlib.nullcontext()
 
     def cancel(self) -> None:
         # A signal may arrive while this thread is in the middle of a call to the JVM.
@@ -97,7 +109,7 @@ class SparkEngine:
                 self._spark.udf.register(name, plain_udf(self._placement, signature))
         else:
             self._use_this_python()
-            analyzer = Analyzer(self._spark, self._udf)
+            analyzer = Analyzer(self._spark, self._udf, self._calls)
             for name, signature in signatures.items():
                 analyzer.register(name, signature)
         for name in signatures:
@@ -110,8 +122,11 @@ class SparkEngine:
             self._undo.callback(setattr, context, "pythonExec", context.pythonExec)
             context.pythonExec = sys.executable
 
-    def _udf(self, usage: Usage, site: str) -> Any:
-        return typed_udf(self._placement, usage, self._host.bind(usage), site)
+    def _udf(self, usage: Usage, columns: str, in_view: bool) -> tuple[Any, Binding]:
+        """No two are equal, or Spark's cache would take one for another. But it has to recognise a view."""
+        binding = self._host.bind(usage)
+        site = "" if in_view and self._calls else f"{columns} {secrets.token_hex(8)}"
+        return typed_udf(self._placement, usage, binding, site), binding
 
     def _start_relay(self, port: int) -> OnDriver:
         conf = self._spark.sparkContext.getConf()
@@ -122,7 +137,9 @@ class SparkEngine:
         else:
             bind = conf.get("spark.driver.bindAddress", advertise)
         encrypted = any(conf.get(key, "false").lower() == "true" for key in _ENCRYPTION)
-        relay = self._relay = Relay(self._host, bind, advertise, port, encrypted)
+        calls = self._calls = Calls(self._spark)
+        self._undo.callback(calls.close)
+        relay = self._relay = Relay(self._host, calls, bind, advertise, port, encrypted)
         self._undo.callback(relay.close)
         return OnDriver(relay.address)
 

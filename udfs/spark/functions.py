@@ -1,7 +1,6 @@
 """Builds Spark UDFs through PySpark's public interface."""
 
 import json
-import secrets
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,17 +9,14 @@ from pyspark.sql import functions
 from pyspark.sql.pandas.types import from_arrow_type
 
 from ..contract import Binding, Signature, Usage, UsageError
-from . import worker
 from .worker import OnExecutors, Placement
 
 
 def typed_udf(placement: Placement, usage: Usage, binding: Binding, site: str) -> Any:
-    """A UDF for one call. Its one argument is a struct of the call's columns."""
-    instance = secrets.token_hex(8)
+    """A UDF for one call. Its argument is a struct of the call's columns. `RowNumbers.java` adds a second."""
 
     def evaluate(rows: Iterator[pa.Array]) -> Iterator[pa.Array]:
-        batches = map(pa.RecordBatch.from_struct_array, rows)
-        return worker.evaluate(placement, usage, site, instance, batches)
+        return placement.evaluate(usage, site, rows)
 
     evaluate.__name__ = usage.function
     udf = _arrow_udf(evaluate, binding.result_type)
@@ -29,7 +25,6 @@ def typed_udf(placement: Placement, usage: Usage, binding: Binding, site: str) -
 
 def plain_udf(placement: OnExecutors, signature: Signature) -> Any:
     """A UDF for every call of a function, where the analyzer is out of reach. It has one result type."""
-    instance = secrets.token_hex(8)
 
     def evaluate(*positional: pa.Array, **named: pa.Array) -> pa.Array:
         constants, columns = {}, {}
@@ -47,8 +42,8 @@ def plain_udf(placement: OnExecutors, signature: Signature) -> Any:
                 f"On Spark Connect, {signature.name} in SQL has one fixed type, and these arguments need "
                 f"another. Use the Column function aiquery.columns.{signature.name}(...), or ai_invoke."
             )
-        batches = iter([pa.record_batch(columns)])
-        return pa.concat_arrays(list(worker.evaluate(placement, usage, "", instance, batches)))
+        rows = iter([pa.record_batch(columns).to_struct_array()])
+        return pa.concat_arrays(list(placement.evaluate(usage, "", rows)))
 
     evaluate.__name__ = signature.name
     return _arrow_udf(evaluate, signature.plain_type).asNondeterministic()

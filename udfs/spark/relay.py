@@ -16,8 +16,8 @@ import pyarrow as pa
 import pyarrow.flight as flight
 
 from ..contract import Host, Usage, UsageError
+from .calls import Calls, Source
 from .certificate import self_signed
-from .places import Place, Places
 
 _SERVER_NAME = "aiquery-relay"
 # Executors reach the driver directly, and a dead peer is noticed within a minute.
@@ -49,11 +49,13 @@ class _RequireSecret(flight.ServerMiddlewareFactory):  # type: ignore[misc]
 
 
 class Relay(flight.FlightServerBase):  # type: ignore[misc]
-    def __init__(self, host: Host, bind: str, advertise: str, port: int, encrypted: bool) -> None:
+    def __init__(
+        self, host: Host, calls: Calls, bind: str, advertise: str, port: int, encrypted: bool
+    ) -> None:
         self._host = host
         self.cancelled_up_to = -1
         """SQL executions with an id up to this one may call nothing."""
-        self._places = Places()
+        self._calls = calls
         self._closing = threading.Event()
         secret = secrets.token_urlsafe(32)
         certificate, key = self_signed(_SERVER_NAME) if encrypted else (None, None)
@@ -78,12 +80,12 @@ class Relay(flight.FlightServerBase):  # type: ignore[misc]
         shutdown.join(5)
 
     def do_exchange(self, context: Any, descriptor: Any, reader: Any, writer: Any) -> None:
-        (function, constants, columns), place = json.loads(descriptor.command)
+        (function, constants, columns), source = json.loads(descriptor.command)
         try:
             usage = Usage(function, constants, tuple(columns))
-            task = self._places.task(Place(*place))
-            if task.statement.isdecimal() and int(task.statement) <= self.cancelled_up_to:
-                self._host.cancel(task.statement)
+            task = self._calls.task(Source(*source))
+            if task.execution.isdecimal() and int(task.execution) <= self.cancelled_up_to:
+                self._host.cancel(task.execution)
             with contextlib.closing(self._host.open_stream(usage, task)) as stream:
                 for chunk in reader:
                     if self._closing.is_set():
@@ -101,9 +103,9 @@ class Relay(flight.FlightServerBase):  # type: ignore[misc]
 class RelayStream:
     """The worker's end."""
 
-    def __init__(self, address: RelayAddress, usage: Usage, place: Place) -> None:
+    def __init__(self, address: RelayAddress, usage: Usage, source: Source) -> None:
         self._address = address
-        self._command = json.dumps([dataclasses.astuple(usage), dataclasses.astuple(place)])
+        self._command = json.dumps([dataclasses.astuple(usage), dataclasses.astuple(source)])
         self._client = flight.FlightClient(
             address.uri,
             tls_root_certs=address.certificate,

@@ -1,6 +1,5 @@
 """What runs in Spark's Python workers."""
 
-import hashlib
 import itertools
 import os
 import tempfile
@@ -8,34 +7,54 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import pyarrow as pa
 from filelock import FileLock
 from pyspark import TaskContext
 
-from ..contract import Host, Usage
+from ..contract import PLACE, Host, Task, Usage
 from ..pump import pump
-from .places import Place
+from .calls import Source
 from .relay import RelayAddress, RelayStream
 
-Batches = Iterator[pa.RecordBatch]
-
 _FIRST_TURN_ROWS = 64
+# `monotonically_increasing_id` has the partition above these.
+_ROW_NUMBER_BITS = 33
 
 
 class Placement(Protocol):
     """Where a worker's rows are computed. It is pickled with the UDF."""
 
-    def evaluate(self, usage: Usage, place: Place, batches: Batches) -> Iterator[pa.Array]: ...
+    def evaluate(self, usage: Usage, site: str, arguments: Iterator[Any]) -> Iterator[pa.Array]:
+        """`site` is what is equal for equal calls on the same columns, a space, and what is not."""
 
 
 @dataclass(frozen=True)
 class OnDriver:
     address: RelayAddress
 
-    def evaluate(self, usage: Usage, place: Place, batches: Batches) -> Iterator[pa.Array]:
-        return pump(RelayStream(self.address, usage, place), batches)
+    def evaluate(self, usage: Usage, site: str, arguments: Iterator[Any]) -> Iterator[pa.Array]:
+        first = next((pair for pair in arguments if len(pair[0])), None)
+        if first is None:
+            return
+        context, place = _context(), first[1][0].as_py()
+        batches = (
+            pa.RecordBatch.from_struct_array(rows).append_column(PLACE, places.field("row"))
+            for rows, places in itertools.chain([first], arguments)
+        )
+        source = Source(
+            execution=_execution(context),
+            stream=context.getLocalProperty("sql.streaming.queryId"),
+            batch=context.getLocalProperty("streaming.sql.batchId"),
+            stage=context.stageId(),
+            call=place["call"],
+            first_copy=place["first_copy"],
+            is_copy=place["is_copy"],
+            is_cut=place["is_cut"],
+            partition=place["row"] >> _ROW_NUMBER_BITS,
+        )
+        yield from pump(RelayStream(self.address, usage, source), batches)
 
 
 @dataclass(frozen=True)
@@ -45,11 +64,15 @@ class OnExecutors:
     def host(self) -> Host:
         return self.make_host(_scratch_folder())
 
-    def evaluate(self, usage: Usage, place: Place, batches: Batches) -> Iterator[pa.Array]:
+    def evaluate(self, usage: Usage, site: str, arguments: Iterator[Any]) -> Iterator[pa.Array]:
         """A task has one worker for each call in its query. They take turns at the task's share."""
-        turn = FileLock(_scratch_folder() / f"aiquery-task-{_context().taskAttemptId()}.lock")
-        task, size = place.task(place.site, place.partition), _FIRST_TURN_ROWS
-        for batch in batches:
+        context = _context()
+        turn = FileLock(_scratch_folder() / f"aiquery-task-{context.taskAttemptId()}.lock")
+        site, _, copy = site.rpartition(" ")
+        reading = f"{copy} {context.taskAttemptId()}"
+        task = Task(_execution(context), site=site, partition=context.partitionId(), reading=reading)
+        size = _FIRST_TURN_ROWS
+        for batch in map(pa.RecordBatch.from_struct_array, arguments):
             while batch.num_rows:
                 with (
                     turn,
@@ -60,37 +83,13 @@ class OnExecutors:
                 batch, size = batch[size:], min(4 * size, 2**20)
 
 
-def evaluate(
-    placement: Placement, usage: Usage, site: str, instance: str, batches: Batches
-) -> Iterator[pa.Array]:
-    """`site` is equal for equal calls on the same columns; `instance` is one place in the query."""
-    first = next((batch for batch in batches if batch.num_rows), None)
-    if first is None:
-        return
-    context = _context()
-    place = Place(
-        statement=_statement(context),
-        site=_hash(site),
-        instance=instance,
-        stage=context.stageId(),
-        partition=context.partitionId(),
-        attempt=context.taskAttemptId(),
-        first_row=_hash(first[:1].to_pylist()),
-    )
-    yield from placement.evaluate(usage, place, itertools.chain([first], batches))
-
-
-def _statement(context: TaskContext) -> str:
+def _execution(context: TaskContext) -> str:
     read = context.getLocalProperty
     if batch := read("streaming.sql.batchId"):
-        # The job group is the streaming query's run, so a restart is a new statement.
+        # The job group is the streaming query's run, so a restart is a new execution.
         return f"{read('spark.jobGroup.id')}:{batch}"
     # An RDD action has no SQL execution.
     return read("spark.sql.execution.root.id") or f"stage:{context.stageId()}"
-
-
-def _hash(value: object) -> str:
-    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
 
 
 def _context() -> TaskContext:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from sqlglot import exp
 
 from aiquery.planner.blocks import Block, item_text, subquery, where_clause
-from aiquery.planner.calls import ACROSS_ROWS, BINDS_NAMES, GENERATORS, enclosing, is_aggregate
+from aiquery.planner.calls import ACROSS_ROWS, BINDS_NAMES, GENERATORS, enclosing, is_aggregate, is_random
 from aiquery.planner.carried import ROWS, Carried
 from aiquery.planner.demand import Demand
 from aiquery.planner.query import Query
@@ -66,6 +66,12 @@ class _Layers:
             return None
         guards = self._repeated if self._costly else []
         carried = Carried(query, block, [*guards, *self._costly, *block.items, *block.grouping, *block.order])
+        # There they can be stored, so that the result has the same requests whenever it is read.
+        arguments = in_scope(value.uses[0] for value in self._values.values()) if query.on_duckdb else ()
+        for node in {
+            id(node): node for node in arguments if is_random(node) and not node.find(exp.Column)
+        }.values():
+            carried.compute(node)
         base = "\n".join([f"SELECT {', '.join(carried.items)}", *block.rows(edits, self._cheap)])
         rows = f"SELECT * FROM {subquery(base)} AS {ROWS}({', '.join(carried.names)})"
         edits |= carried.edits

@@ -16,8 +16,10 @@ from aiquery.protocols.base import Json, Reply, Request
 from aiquery.runtime.batching import Abandoned
 from aiquery.runtime.job import Job, Services
 from aiquery.runtime.plan import Call, Outcome, Plan, Row
+from aiquery.runtime.runs import Run
+from aiquery.runtime.samples import Block
 from aiquery.runtime.spans import CallTrace
-from aiquery.runtime.statements import Claim, Run, Statement
+from aiquery.runtime.statements import Claim, Execution, Statement
 from aiquery.supervisor.loop import AgentLoop
 from aiquery.supervisor.server.orders import Order
 from aiquery.supervisor.server.traces import Tables, mlflow_trace
@@ -85,7 +87,8 @@ class ServedRun:
         self._replayed: list[Reply] = []
         self._shown_before = {item["id"] for item in response["output"]}
         run = Run(response["id"], False, services.recorder, exclusive=False, salt=secrets.token_bytes(16))
-        self._statement = Statement(response["id"], run)
+        self._execution = Execution(response["id"])
+        self._statement = Statement(response["id"], Block(run, services.numbers.table()), None)
         self._steps = {}
         if order.body.background:
             run.hold()
@@ -102,7 +105,7 @@ class ServedRun:
 
     def stop(self, ending: Json | None) -> None:
         """Start no more turns or tools. Those in progress finish. Without an ending, a restart goes on."""
-        self._statement.stop(CancelledError())
+        self._execution.stop(CancelledError())
         if ending and self._ending is None:
             self._ending = ending
             self._update(ending)
@@ -122,10 +125,8 @@ class ServedRun:
             job.release_slots()
 
     def _job(self) -> Job:
-        body, statement = self.order.body, self._statement
-        claim = Claim(
-            statement, Plan("responses", self._target, self._answer, _TEXT, True, (), {}), statement.run
-        )
+        body, plan = self.order.body, Plan("responses", self._target, self._answer, _TEXT, True, (), {})
+        claim = Claim(self._execution, self._statement, plan)
         row = {"request": body.input, "instructions": body.instructions, "tools": body.tools}
         job = Job(self._services, _KEY, Call(_KEY, self._target, row, 0), claim, self._steps)
         job.trace = self._trace
