@@ -1,9 +1,11 @@
 """Sends spans to an OTLP collector from a thread of its own."""
 
+import email.utils
 import ipaddress
 import random
 import re
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,9 +19,9 @@ _MAX_WAITING_BYTES = 64 * 2**20
 _BATCH_SPANS = 500
 _BATCH_DELAY_SECONDS = 0.5
 _REQUEST_SECONDS = 30
-_RETRY_SECONDS = (0.25, 1.0, 4.0)
-# After any other failure the spans may have been stored, and sending them again could double them.
-_NOT_TAKEN = (429, 503)
+_RETRY_SECONDS = (0.25, 1.0, 4.0, 8.0, 16.0, *[30.0] * 12)
+_RETRIES_WHILE_CLOSING = 3
+_RETRYABLE = (429, 502, 503, 504)  # the OTLP specification forbids retrying any other status
 _WEB_PAGE = re.compile(rb"\s*<(!doctype|html)", re.IGNORECASE)
 _HINTS = {
     3: "Redirects are not followed, so give the final address",
@@ -36,9 +38,10 @@ class _NoRedirects(HTTPRedirectHandler):
 class _Failure(Exception):
     """Why a request failed, in words that hold nothing from its headers or from the reply's body."""
 
-    def __init__(self, cause: str, retry: bool = False) -> None:
+    def __init__(self, cause: str, retry: bool = False, retry_after: float = 0) -> None:
         super().__init__(cause)
         self.retry = retry
+        self.retry_after = retry_after
 
 
 class OtlpExporter:
@@ -66,6 +69,7 @@ class OtlpExporter:
         self._otlp = otlp
         self._url, self._host, self._headers = url, address.netloc, headers
         self._drain_seconds = drain_seconds
+        self._drained_by = 0.0
         self._opener = build_opener(
             _NoRedirects, ProxyHandler({} if _is_loopback(address.hostname) else None)
         )
@@ -96,6 +100,7 @@ class OtlpExporter:
         """Send what is waiting, and report how many spans did not arrive in all."""
         if self._closing.is_set() or not self._thread.is_alive():
             return
+        self._drained_by = time.monotonic() + self._drain_seconds
         self._closing.set()
         self._thread.join(self._drain_seconds)
         if self._thread.is_alive():
@@ -123,19 +128,38 @@ class OtlpExporter:
         return batch
 
     def _deliver(self, body: bytes, count: int) -> None:
-        for delay in (*_RETRY_SECONDS, None):
+        for retries in range(len(_RETRY_SECONDS) + 1):
+            if self._abandoned.is_set():
+                return None
             try:
                 rejected = self._otlp.rejected_spans(self._post(body), count)
             except _Failure as failure:
-                # A collector that has failed this way before is not worth holding up the exit for.
-                hopeless = self._closing.is_set() and str(failure) in self._reported
-                if delay is None or not failure.retry or hopeless:
+                if not (self._is_worth_retrying(failure, retries) and self._back_off(failure, retries)):
                     return self._report_cause(str(failure))
-                if self._abandoned.wait(delay * random.uniform(0.5, 1)):
-                    return None
             else:
                 self._delivered += count - rejected
                 return self._report_cause("it rejected some spans") if rejected else None
+
+    def _is_worth_retrying(self, failure: _Failure, retries: int) -> bool:
+        if not failure.retry or retries == len(_RETRY_SECONDS):
+            return False
+        if not self._closing.is_set() or failure.retry_after:
+            return True
+        # A collector that keeps failing, and names no time, is not worth holding up the exit for.
+        return retries < _RETRIES_WHILE_CLOSING and str(failure) not in self._reported
+
+    def _back_off(self, failure: _Failure, retries: int) -> bool:
+        """Wait for the next attempt, and tell whether there is still time for it."""
+        now, delay = time.monotonic(), _RETRY_SECONDS[retries] * random.uniform(0.5, 1)
+        if not self._closing.wait(min(max(delay, failure.retry_after), threading.TIMEOUT_MAX)):
+            return True
+        # Closing shortens our own long delays, but never the collector's.
+        due = now + max(min(delay, _RETRY_SECONDS[_RETRIES_WHILE_CLOSING - 1]), failure.retry_after)
+        if due > self._drained_by:
+            self._report_cause(str(failure))
+            self._abandoned.set()
+            return False
+        return not self._abandoned.wait(due - time.monotonic())
 
     def _post(self, body: bytes) -> bytes:
         request = Request(self._url, body, {**self._headers(), "Content-Type": "application/x-protobuf"})
@@ -145,11 +169,13 @@ class OtlpExporter:
         except HTTPError as error:
             error.close()
             cause = f"it answered HTTP {error.code}. {_HINTS.get(error.code // 100, _HINTS[5])}"
-            raise _Failure(cause, retry=error.code in _NOT_TAKEN) from None
+            wait = _seconds_until(error.headers.get("Retry-After", ""))
+            raise _Failure(cause, retry=error.code in _RETRYABLE, retry_after=wait) from None
         except URLError as error:
             raise _Failure(f"it could not be reached ({error.reason})", retry=True) from None
         except (OSError, HTTPException) as error:
-            raise _Failure(f"it gave no answer ({type(error).__name__})") from None
+            hung_up = isinstance(error, ConnectionError)
+            raise _Failure(f"it gave no answer ({type(error).__name__})", retry=hung_up) from None
         if _WEB_PAGE.match(receipt):
             raise _Failure("it answered with a web page. Check the address and the credentials")
         return receipt
@@ -165,6 +191,15 @@ class OtlpExporter:
         if self._on_error is not None:
             with suppress(Exception):
                 self._on_error(f"{message} The local trace tables are complete.")
+
+
+def _seconds_until(retry_after: str) -> float:
+    """The header holds seconds or a date. Anything else is no wait."""
+    try:
+        date = email.utils.parsedate_tz(retry_after)
+        return max(0.0, email.utils.mktime_tz(date) - time.time() if date else float(retry_after))
+    except (ValueError, OverflowError):
+        return 0.0
 
 
 def _is_loopback(host: str) -> bool:

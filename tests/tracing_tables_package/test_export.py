@@ -1,4 +1,6 @@
+import email.utils
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -17,7 +19,11 @@ class Collector(BaseHTTPRequestHandler):
     def do_POST(self):
         self.server.bodies.append(self.rfile.read(int(self.headers["Content-Length"] or 0)))
         self.server.may_answer.wait()
-        self.send_response(self.server.statuses.pop(0) if self.server.statuses else 200)
+        code = self.server.statuses.pop(0) if self.server.statuses else 200
+        if code == "hang up":
+            return
+        self.send_response(503 if time.time() < self.server.busy_until else code)
+        self.send_header("Retry-After", self.server.retry_after)
         self.send_header("Location", "/elsewhere")
         self.end_headers()
         self.wfile.write(self.server.reply)
@@ -29,7 +35,7 @@ class Collector(BaseHTTPRequestHandler):
 def collector():
     with ThreadingHTTPServer(("127.0.0.1", 0), Collector) as server:
         server.bodies, server.statuses, server.may_answer = [], [], threading.Event()
-        server.reply = b""
+        server.reply, server.retry_after, server.busy_until = b"", "", 0
         server.url = f"http://127.0.0.1:{server.server_port}/v1/traces"
         server.may_answer.set()
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -100,6 +106,38 @@ def test_requests_are_split_and_retried(collector, tmp_path):
     del collector.bodies[0]
     assert len(received(collector)) == 12
     assert max(map(len, collector.bodies)) < 9 * 2**20
+
+
+@pytest.mark.parametrize("status", [429, 502, 504, "hang up"])
+def test_what_the_specification_calls_retryable_is_sent_again(collector, tmp_path, status):
+    collector.statuses, collector.retry_after = [status], "soon"
+    assert not export(tmp_path, call(), collector.url)
+    assert len(collector.bodies) == 2 and len(set(collector.bodies)) == 1
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_nothing_is_sent_before_the_time_that_the_collector_names(collector, tmp_path, as_date):
+    collector.busy_until = int(time.time()) + 2
+    collector.retry_after = email.utils.formatdate(collector.busy_until + 1, usegmt=True) if as_date else "2"
+    assert not export(tmp_path, call(), collector.url)
+    assert len(collector.bodies) <= 2
+
+
+def test_a_collector_is_waited_for_while_the_exporter_is_open(collector, tmp_path, monkeypatch):
+    monkeypatch.setattr("tracing_tables.export.random.uniform", lambda low, high: 0.001)
+    collector.statuses, errors = [502] * 8, []
+    with TraceWriter(tmp_path, SUPPORT, OtlpExporter(collector.url), errors.append) as writer:
+        writer.append(call())
+        while len(collector.bodies) < 9 and not errors:
+            time.sleep(0.01)
+    assert not errors
+
+
+def test_closing_does_not_wait_for_a_time_beyond_its_own(collector, tmp_path):
+    collector.statuses, collector.retry_after = [429], "1e99"
+    errors = export(tmp_path, large_spans(), collector.url)
+    assert "HTTP 429" in errors and "12 of 12 spans" in errors and "after closing" not in errors
+    assert len(collector.bodies) == 1
 
 
 @pytest.mark.parametrize("status", [302, 307, 401, 500])
