@@ -1,5 +1,7 @@
 """The `aiquery` command, run as a user runs it."""
 
+import csv
+import io
 import json
 import os
 import pty
@@ -48,6 +50,32 @@ def test_a_file_of_statements_writes_its_last_result(server, tmp_path, name):
     succeed("sql", "-f", "script.sql", "-o", name)
     assert duckdb.execute("SELECT r FROM query_table(?)", [f'"{name}"']).fetchall()[0] == ("echo: one",)
     assert server.count == 2
+
+
+FORMULAS = ["=1+1", "@SUM(A1)", "+A1", "-2+3", " =1", "\t=1", "\uff1d1", '=A("b,c")']
+NO_FORMULAS = ["-5", "+1.5e3", "-1,200.50", "-$5", "-3%", "a=b", "'a"]
+
+
+@pytest.mark.parametrize("engine", ["duckdb", "spark"])
+def test_csv_keeps_formulas_as_text(server, engine):
+    answers = FORMULAS + NO_FORMULAS
+    server.answer = lambda call: answers[int(call.text)]
+    name = '"=a"' if engine == "duckdb" else "`=a`"
+    query = f"SELECT ai_query('bot', i::STRING) AS {name}, -i AS n FROM range({len(answers)}) t(i)"
+    header, *rows = csv.reader(io.StringIO(succeed("sql", query, "--format=csv", "--engine", engine)))
+    shown = [f"'{formula}" for formula in FORMULAS] + NO_FORMULAS
+    assert (header, rows) == (["'=a", "n"], [[text, str(-i)] for i, text in enumerate(shown)])
+    assert server.count == len(answers)
+
+
+def test_only_csv_marks_formulas(tmp_path):
+    query = "SELECT '=1' AS a, '=1'::ENUM('=1') AS e, '=1'::BLOB AS b, NULL::TEXT AS a, '' AS c, ['=1'] AS l"
+    for name in ("out.csv", "out.parquet", "out.jsonl"):
+        succeed("sql", query, "-o", name)
+    assert (tmp_path / "out.csv").read_text() == "a,e,b,a_1,c,l\n'=1,'=1,'=1,,\"\",['=1']\n"
+    assert duckdb.execute("SELECT a FROM 'out.parquet' UNION SELECT a FROM 'out.jsonl'").fetchall() == [
+        ("=1",)
+    ]
 
 
 def test_spark(server):

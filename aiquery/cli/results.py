@@ -1,6 +1,7 @@
 """Prints and writes a query's result. Each reads the result exactly once, since reading makes the calls."""
 
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -24,6 +25,10 @@ _COPY_OPTIONS = {
     ".jsonl": "FORMAT json",
     ".json": "FORMAT json, ARRAY",
 }
+# What a spreadsheet would run, and the numbers that merely start like it. DuckDB reads these patterns too.
+_FORMULA = "[\t\r]|[ \t\r\n]*[-+=@\uff0b\uff0d\uff1d\uff20]"
+_NUMBER = r" *[-+][$€£]?([0-9][0-9,]*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?%?[ \r\n]*"
+_TYPES_WITH_ANY_TEXT = ("varchar", "enum", "blob", "union", "variant")
 _ROWS_A_PAGE = 500
 _CONTROL_CHARACTERS = {
     code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"
@@ -58,8 +63,24 @@ def write(relation: duckdb.DuckDBPyRelation | None, path: Path) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".aiquery-") as folder:
         draft = Path(folder, "result").absolute()
         quoted = str(draft).replace("'", "''")
-        relation.query("__result", f"COPY __result TO '{quoted}' ({_COPY_OPTIONS[path.suffix.lower()]})")
+        suffix = path.suffix.lower()
+        rows = f"(SELECT {_without_formulas(relation)} FROM __result)" if suffix == ".csv" else "__result"
+        relation.query("__result", f"COPY {rows} TO '{quoted}' ({_COPY_OPTIONS[suffix]})")
         draft.replace(path)
+
+
+def _without_formulas(relation: duckdb.DuckDBPyRelation) -> str:
+    """A select list that puts an apostrophe before each cell and header that a spreadsheet would run."""
+    columns = []
+    for number, (name, kind) in enumerate(zip(relation.columns, relation.types, strict=True), 1):
+        cell = f"#{number}"
+        if kind.id in _TYPES_WITH_ANY_TEXT:
+            cell += "::VARCHAR"
+            runs = f"regexp_matches({cell}, '^({_FORMULA})') AND NOT regexp_full_match({cell}, '{_NUMBER}')"
+            cell = f"CASE WHEN {runs} THEN chr(39) || {cell} ELSE {cell} END"
+        header = f"'{name}" if re.match(_FORMULA, name) and not re.fullmatch(_NUMBER, name) else name
+        columns.append(cell + ' AS "' + header.replace('"', '""') + '"')
+    return ", ".join(columns)
 
 
 def show(relation: duckdb.DuckDBPyRelation, form: str) -> None:

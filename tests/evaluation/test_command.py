@@ -37,6 +37,12 @@ def test_compares_writes_and_resumes(command, server, capsys):
     assert server.count == 20
 
 
+def test_rows_written_as_csv_hold_no_formula(command, server):
+    server.answer = lambda call: "=1+1"
+    assert command("questions.csv", "-e", "bot", "-o", "rows.csv") is None
+    assert pyarrow.csv.read_csv("rows.csv")["result"].to_pylist() == ["'=1+1"] * 10
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
