@@ -9,6 +9,7 @@ from typing import Any
 
 import orjson
 
+from aiquery.datatypes.reasoning import without_reasoning
 from aiquery.errors import RowError
 
 NOT_JSON = object()
@@ -62,9 +63,7 @@ def find_answer(text: str) -> tuple[str, Any]:
     value = _decode(body)
     if value is not NOT_JSON:
         return body, value
-    # Some chat templates write the opening tag themselves, so only the closing one arrives.
-    if body.startswith("<think>") or "\n</think>" in body:
-        body = body.partition("</think>")[2].strip()
+    body = without_reasoning(body).strip()
     parts = _FENCE_LINE.split(body)
     if len(parts) == 3:
         body = parts[1].strip()

@@ -64,6 +64,8 @@ class Answer:
         return self._type.check(_with_absent_as_null(body, self._type.arrow))
 
     def _read_prediction(self, prediction: Any) -> Any:
+        if isinstance(prediction, RowError):
+            raise prediction
         if prediction is None or prediction == "":
             raise RowError("The prediction is empty, null or NaN.")
         if isinstance(prediction, bytes):
@@ -85,6 +87,8 @@ def answer_text(reply: Reply) -> str:
         raise RowError(
             f"The endpoint gave no answer: it asks for the tool {', '.join(unanswered)}. Name it in `tools`."
         )
+    if reply.reasoning:
+        raise RowError("The endpoint's answer is empty: it holds only reasoning.")
     raise RowError("The endpoint's answer is empty.")
 
 

@@ -32,8 +32,12 @@ def task(
     answer: Answer = _TEXT,
     required: tuple[str, ...] = ("content",),
     answer_of_row: Callable[[Row], Answer] | None = None,
+    copies: bool = False,
 ) -> Plan:
-    """Send each row's prompt to the task endpoint. `answer_of_row` may narrow `answer`, within its type."""
+    """Send each row's prompt to the task endpoint. `answer_of_row` may narrow `answer`, within its type.
+
+    `copies` says that the answer is the row's content, edited.
+    """
     target = arguments.target("default_endpoint")
     require_messages(target, arguments.function)
     check_options(arguments, target)
@@ -42,6 +46,7 @@ def task(
         expected = answer_of_row(row) if answer_of_row else answer
         request = build_request(arguments, target, row, prompt(row))
         request.response_format = expected.wire_format(target)
+        request.original = as_text(row["content"]) if copies else ""
         return expected.read(await converse(job, arguments.toolbox, target, request))
 
     return arguments.plan(target, ask, arguments.values(answer.codec(target)), required)
@@ -88,6 +93,7 @@ def ai_translate(arguments: Arguments) -> Plan:
         arguments,
         lambda row: _about(row, instruction.format(row["to_lang"])),
         required=("content", "to_lang"),
+        copies=True,
     )
 
 
@@ -96,7 +102,7 @@ def ai_fix_grammar(arguments: Arguments) -> Plan:
     instruction = (
         "Correct the text's grammar and spelling, and nothing else. Reply with the corrected text only."
     )
-    return task(arguments, lambda row: _about(row, instruction))
+    return task(arguments, lambda row: _about(row, instruction), copies=True)
 
 
 @function("ai_analyze_sentiment", _CONTENT, *OPTIONS)
@@ -147,6 +153,7 @@ def ai_mask(arguments: Arguments) -> Plan:
         arguments,
         lambda row: _about(row, instruction.format(json_text(_labels(row["labels"])))),
         required=("content", "labels"),
+        copies=True,
     )
 
 

@@ -10,13 +10,14 @@ from aiquery.protocols import (
     supervisor,
 )
 from aiquery.protocols.base import Protocol
+from aiquery.protocols.checking import checked
 
 PROTOCOLS: dict[str, Protocol] = {
-    "chat": chat.PROTOCOL,
-    "completions": completions.PROTOCOL,
+    "chat": checked(chat.PROTOCOL),
+    "completions": checked(completions.PROTOCOL),
     "embeddings": embeddings.PROTOCOL,
-    "responses": responses.PROTOCOL,
-    "supervisor": supervisor.PROTOCOL,
-    "invocations": invocations.PROTOCOL,
+    "responses": checked(responses.PROTOCOL),
+    "supervisor": checked(supervisor.PROTOCOL),
+    "invocations": checked(invocations.PROTOCOL),
     "dataframe": dataframe.PROTOCOL,
 }

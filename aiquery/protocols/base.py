@@ -32,6 +32,8 @@ class Request:
     decided: Sequence["ToolCall"] = ()
     """The requests for approval that this one answers. The reply may hold only their results."""
     extra_body: Json = field(default_factory=dict)
+    original: str = ""
+    """A text that the answer is to be an edited copy of. Its own tags are not the model's reasoning."""
 
 
 @dataclass(slots=True)
@@ -50,7 +52,7 @@ class Reply:
     text: str | None = None
     problem: str | None = None
     predictions: list[Any] | None = None
-    """One for each of the request's records."""
+    """One for each of the request's records, or a RowError where only that record failed."""
     tool_calls: list[ToolCall] = field(default_factory=list)
     approvals: list[ToolCall] = field(default_factory=list)
     """What a paused agent wants approved."""
@@ -62,6 +64,8 @@ class Reply:
     session_id: str | None = None
     agent_trace_id: str | None = None
     agent_trace: Json | None = None
+    reasoning: str | None = None
+    """The block that came before `text`, with its tags."""
 
     @classmethod
     def from_json(cls, stored: Json) -> "Reply":

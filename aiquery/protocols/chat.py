@@ -4,7 +4,7 @@ from contextlib import aclosing
 from typing import Any
 
 from aiquery.errors import excerpt
-from aiquery.protocols import reading, writing
+from aiquery.protocols import finishing, reading, writing
 from aiquery.protocols.base import Exchange, Json, OutcomeUnknown, Protocol, Reply, Request
 from aiquery.protocols.chat_stream import assemble, is_finished
 
@@ -36,21 +36,13 @@ def parse(body: Any) -> Reply:
         reply.tool_calls = [reading.tool_call(call) for call in message.get("tool_calls") or ()]
         if reply.tool_calls:
             reply.text = None  # what a model says before it uses a tool is not its answer
-        reply.problem = problem(choice.get("finish_reason"), message.get("refusal"))
+        reply.problem = finishing.problem(choice.get("finish_reason"))
+        if refusal := message.get("refusal"):
+            reply.problem = f"The model refused: {excerpt(refusal)}"
     else:
-        text, calls = reading.read_messages(body["messages"])
-        reply = Reply(body, text=text, tool_calls=calls, problem=problem(body.get("finish_reason")))
+        reply = reading.read_messages(body, body["messages"])
+        reply.problem = finishing.problem(body.get("finish_reason")) or reply.problem
     return reading.with_agent_extras(reading.with_usage(reply, body.get("usage")), body)
-
-
-def problem(finish_reason: Any, refusal: Any = None) -> str | None:
-    if refusal:
-        return f"The model refused: {excerpt(refusal)}"
-    if finish_reason in ("length", "max_tokens", "model_length"):
-        return reading.CUT_OFF
-    if finish_reason in ("content_filter", "error"):
-        return f"The endpoint stopped the answer ({finish_reason})."
-    return None
 
 
 async def attempt(exchange: Exchange, request: Request) -> Reply:

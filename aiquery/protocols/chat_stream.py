@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from aiquery.protocols import reading
+from aiquery.protocols import finishing, reading
 from aiquery.protocols.base import Json
 
 
@@ -16,6 +16,8 @@ def assemble(chunks: Any) -> Json:
         whole |= {key: value for key, value in chunk.items() if value is not None}
     if whole.pop("delta", None):
         whole.pop("choices", None)
+        if "finish_reason" in whole:
+            whole["finish_reason"] = _finish_reason(chunks)
         return whole | {"messages": _messages([chunk["delta"] for chunk in chunks if chunk.get("delta")])}
     choices = [choice for chunk in chunks for choice in chunk.get("choices") or () if not choice.get("index")]
     return whole | {"choices": [_choice(choices)]}
@@ -52,8 +54,11 @@ def _choice(pieces: list[Json]) -> Json:
         "refusal": "".join(delta.get("refusal") or "" for delta in deltas),
         "tool_calls": [_tool_call(parts) for parts in calls.values()],
     }
-    reasons = [piece["finish_reason"] for piece in pieces if piece.get("finish_reason")]
-    return {"message": message, "finish_reason": reasons[-1] if reasons else None}
+    return {"message": message, "finish_reason": _finish_reason(pieces)}
+
+
+def _finish_reason(pieces: list[Json]) -> Any:
+    return finishing.decisive([piece.get("finish_reason") for piece in pieces])
 
 
 def _tool_call(parts: list[Json]) -> Json:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from aiquery.errors import RowError
-from aiquery.protocols import chat, reading, writing
+from aiquery.protocols import finishing, reading, writing
 from aiquery.protocols.base import Exchange, Json, Protocol, Reply, Request
 
 
@@ -18,7 +18,7 @@ def parse(body: Any) -> Reply:
     if failure := reading.reported_failure(body):
         return failure
     choice = body["choices"][0]
-    reply = Reply(body, reading.content_text(choice["text"]), chat.problem(choice.get("finish_reason")))
+    reply = Reply(body, reading.content_text(choice["text"]), finishing.problem(choice.get("finish_reason")))
     return reading.with_usage(reply, body.get("usage"))
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from aiquery.datatypes.reasoning import may_hold_reasoning, without_reasoning
 from aiquery.errors import RowError
 from aiquery.protocols import reading, writing
 from aiquery.protocols.base import Exchange, Json, Protocol, Reply, Request
@@ -28,7 +29,18 @@ def parse(body: Any, count: int) -> Reply:
 
 
 async def attempt(exchange: Exchange, request: Request) -> Reply:
-    return parse(await exchange.fetch(body=build(request)), len(request.records))
+    reply = parse(await exchange.fetch(body=build(request)), len(request.records))
+    if reply.predictions:
+        reply.predictions = list(map(_answer, reply.predictions, request.records))
+    return reply
+
+
+def _answer(prediction: Any, record: Any) -> Any:
+    """A custom model may wrap a language model."""
+    if not isinstance(prediction, str) or not may_hold_reasoning(prediction):
+        return prediction
+    features = record.values() if isinstance(record, dict) else [record]
+    return without_reasoning(prediction, "\n".join(map(str, features)))
 
 
 PROTOCOL = Protocol("/invocations", attempt, frozenset(), batches=True)

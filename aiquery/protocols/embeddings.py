@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from aiquery.errors import RowError
-from aiquery.protocols import reading, writing
+from aiquery.protocols import cut_prompts, reading, writing
 from aiquery.protocols.base import Exchange, Json, Protocol, Reply, Request
 
 
@@ -43,12 +43,16 @@ def _from_base64(text: str) -> bytes:
     return packed if np.isfinite(np.frombuffer(packed, "<f4")).all() else b""
 
 
-def floats_of(prediction: bytes) -> list[float]:
+def floats_of(prediction: bytes | RowError) -> list[float]:
+    if isinstance(prediction, RowError):
+        raise prediction
     return list(struct.unpack(f"<{len(prediction) // 4}f", prediction))
 
 
 async def attempt(exchange: Exchange, request: Request) -> Reply:
-    return parse(await exchange.fetch(body=build(request, exchange.model)), len(request.records))
+    reply = parse(await exchange.fetch(body=build(request, exchange.model)), len(request.records))
+    cut_prompts.mark_cut_texts(reply, request)
+    return reply
 
 
 PROTOCOL = Protocol("/embeddings", attempt, frozenset(), batches=True)

@@ -60,10 +60,9 @@ def parse(body: Any) -> Reply:
         return Reply(body, text=reading.optional_text(output))
 
     messages = list(items or ())
-    text, calls = reading.read_messages(messages)
-    reply = Reply(body, text=text, tool_calls=calls)
+    reply = reading.read_messages(body, messages)
     if status == "interrupted":
-        reply.text = None
+        reply.text = reply.problem = None
         _add_what_is_asked(reply, [item.get("value") for item in messages if item.get("type") == "interrupt"])
     elif status != "completed":
         reply.problem = f"The agent ended as {excerpt(status)}, without an answer."

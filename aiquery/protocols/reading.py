@@ -9,12 +9,12 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import orjson
 
 from aiquery.errors import RowError, excerpt
+from aiquery.protocols import finishing
 from aiquery.protocols.base import Event, Json, Reply, ToolCall
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-CUT_OFF = "The answer was cut off at the token limit. Raise max_tokens in modelParameters."
 _TEXT_PARTS = ("text", "output_text")
 _LONGEST_MESSAGE = 2000  # enough for a sign-in URL
 
@@ -141,19 +141,26 @@ def tool_call(call: Json) -> ToolCall:
     )
 
 
-def read_messages(messages: list[Json]) -> tuple[str | None, list[ToolCall]]:
+def read_messages(body: Json, messages: list[Json]) -> Reply:
     """The answer in an agent's list of chat messages, and the tool calls that led to it."""
-    answer = None
-    calls: list[ToolCall] = []
+    reply = Reply(body)
     for message in last_turn(messages):
         role = _role(message)
         if role in ("assistant", "ai") and message.get("tool_calls"):
-            calls += map(tool_call, message["tool_calls"])
+            reply.tool_calls += map(tool_call, message["tool_calls"])
         elif role in ("assistant", "ai"):
-            answer = _message_text(message.get("content")) or answer
+            text = _message_text(message.get("content")) if is_final(message) else ""
+            problem = finishing.problem(_finish_reason(message))
+            if text or problem:
+                reply.text, reply.problem = text, problem
         elif role == "tool":
-            record_output(calls, message.get("tool_call_id"), message.get("content"))
-    return answer, calls
+            record_output(reply.tool_calls, message.get("tool_call_id"), message.get("content"))
+    return reply
+
+
+def is_final(message: Json) -> bool:
+    """Whether a message, or a part of one, is meant as the answer. `commentary` is said on the way to it."""
+    return message.get("phase") in (None, "", "final_answer", "final")
 
 
 def last_turn(messages: list[Json]) -> list[Json]:
@@ -192,6 +199,14 @@ def _role(message: Json) -> Any:
     return message.get("role") or message.get("type")
 
 
+def _finish_reason(message: Json) -> Any:
+    """LangChain keeps a model's reason in the message's metadata, under the provider's name for it."""
+    names = ("finish_reason", "stop_reason", "stopReason", "done_reason")
+    reasons = (_dig(message, "response_metadata", name) for name in names)
+    incomplete = _dig(message, "response_metadata", "incomplete_details", "reason")
+    return message.get("finish_reason") or incomplete or next(filter(None, reasons), None)
+
+
 def _error_in(body: Json) -> Any:
     return body.get("error") or (body.get("error_code") and body) or _dig(body, "databricks_output", "error")
 
@@ -202,9 +217,11 @@ def _message_text(content: Any) -> str:
         try:
             parts = orjson.loads(content)
             if all(part["type"] == "reasoning" or part["type"] in _TEXT_PARTS for part in parts):
-                return content_text(parts)
+                content = parts
         except (KeyError, TypeError, ValueError):
             pass  # an answer that merely starts like one
+    if isinstance(content, list):
+        content = [part for part in content if isinstance(part, str) or is_final(part)]
     return content_text(content)
 
 

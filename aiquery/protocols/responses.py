@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import quote
 
 from aiquery.errors import RowError, excerpt
-from aiquery.protocols import following, reading, writing
+from aiquery.protocols import finishing, following, reading, writing
 from aiquery.protocols.base import Exchange, Json, OutcomeUnknown, Protocol, Reply, Request, ToolCall
 from aiquery.protocols.responses_stream import ResponseStream
 
@@ -50,19 +50,22 @@ def parse(body: Any) -> Reply:
 
 
 def _read_output(body: Json) -> Reply:
-    status = body.get("status") or "completed"
-    reply = Reply(body)
+    reason = (body.get("incomplete_details") or {}).get("reason")
+    status = body.get("status") or ("incomplete" if reason else "completed")
+    reply, has_commentary = Reply(body), False
     for item in body["output"] if status == "completed" else body.get("output") or ():
         kind = item.get("type", "message")
-        if kind == "message" and item.get("role", "assistant") == "assistant":
+        if kind == "message" and not reading.is_final(item):
+            has_commentary = True
+        elif kind == "message" and item.get("role", "assistant") == "assistant":
             reply.text = reading.content_text(item.get("content")) or reply.text
-            reply.problem = _refusal(item) or (
-                reading.CUT_OFF if item.get("status") == "incomplete" else None
-            )
+            reply.problem = _refusal(item) or _unfinished(item)
         elif kind in ("function_call", "mcp_call"):
             reply.text = None  # what an agent says before it uses a tool is not its answer
             reply.tool_calls.append(reading.tool_call(item))
             reply.tool_calls[-1].output = reading.optional_text(item.get("output"))
+            if item.get("status") == "incomplete":
+                reply.problem = finishing.CUT_OFF
         elif kind == "function_call_output":
             reading.record_output(reply.tool_calls, item.get("call_id"), item.get("output"))
         elif kind == "mcp_approval_request":
@@ -72,15 +75,21 @@ def _read_output(body: Json) -> Reply:
         elif kind == "mcp_approval_response":
             reply.approvals = [call for call in reply.approvals if call.id != item.get("approval_request_id")]
     if status == "incomplete":
-        reason = (body.get("incomplete_details") or {}).get("reason") or "max_output_tokens"
         reply.problem = (
-            reading.CUT_OFF
-            if reason == "max_output_tokens"
+            finishing.CUT_OFF
+            if not reason or reason == "max_output_tokens"
             else f"The answer is incomplete: {excerpt(reason)}."
         )
     elif status != "completed":
         reply.problem = f"The response ended as {excerpt(status)}, without an answer."
+    elif has_commentary and not (reply.text or reply.problem or reply.tool_calls or reply.approvals):
+        reply.problem = "The response holds only commentary, and no final answer."
     return reply
+
+
+def _unfinished(message: Json) -> str | None:
+    status = message.get("status")
+    return finishing.CUT_OFF if status == "incomplete" else finishing.problem(status)
 
 
 def _refusal(message: Json) -> str | None:

@@ -19,6 +19,8 @@ class ResponseStream:
         self._seen_numbered = False
         self._items: list[Json] = []
         self._deltas: list[str] = []
+        self._phase: Json = {}
+        """That of the message which the deltas belong to, if it has one."""
         self._fields: Json = {}
 
     def add(self, frame: Json) -> None:
@@ -26,7 +28,9 @@ class ResponseStream:
 
     def response(self) -> Json:
         """What a plain request would have returned. A server may send only items, or only deltas."""
-        unfinished = [{"type": "message", "role": "assistant", "content": "".join(self._deltas)}]
+        unfinished = [
+            {"type": "message", "role": "assistant", "content": "".join(self._deltas), **self._phase}
+        ]
         return self._fields | {"output": self._items + (unfinished if self._deltas else [])}
 
     def _add(self, frame: Any) -> None:
@@ -42,10 +46,12 @@ class ResponseStream:
         kind = frame.get("type") or ""
         if frame.get("error"):
             self._fields.setdefault("error", frame["error"])
+        elif kind == "response.output_item.added" and (phase := (frame.get("item") or {}).get("phase")):
+            self._deltas, self._phase = [], {"phase": phase}
         elif kind == "response.output_item.done":
             self._items.append(frame["item"])
             if frame["item"].get("type") != "reasoning":
-                self._deltas.clear()
+                self._deltas, self._phase = [], {}
         elif kind == "response.output_text.delta":
             self._deltas.append(reading.content_text(frame["delta"]))
         elif kind in _FINAL_FRAMES:
@@ -66,4 +72,6 @@ class ResponseStream:
         if earlier := self._fields.get("usage"):
             usage = final.get("usage", {})
             final["usage"] = {key: (earlier.get(key) or 0) + (usage.get(key) or 0) for key in _TOKEN_COUNTS}
+        if status == "completed" and final.get("status") not in (None, "", "queued", "in_progress"):
+            status = final["status"]  # some servers end every stream with this frame
         self._fields |= final | {"status": status}

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from aiquery.datatypes import parse_response_format
+from aiquery.datatypes.reasoning import without_reasoning
 from aiquery.endpoints.target import Target
 from aiquery.errors import RowError, SetupError, excerpt
 from aiquery.functions.tools import Toolbox
@@ -74,7 +75,7 @@ class AgentLoop:
                     reply = await self._ask(f"{step}/typed", _for_the_type(asking, request.response_format))
                 return self._answer(step, reply)
             await job.keep(step, reply)
-            if remark := self._dialect.remark(reply):
+            if remark := without_reasoning(self._dialect.remark(reply)):
                 self._say(step, remark)
             if turn + 1 == max_turns and all(self._tool(call).run for call in calls):
                 break  # no turn is left to read their outputs
@@ -181,6 +182,9 @@ class AgentLoop:
         return dataclasses.replace(call, id=call_id)
 
     def _answer(self, step: str, reply: Reply) -> None:
+        if reply.reasoning:
+            content = [{"type": "reasoning_text", "text": reply.reasoning}]
+            self._item("reasoning", self._id("rs", step), summary=[], content=content)
         if not reply.text or reply.text.isspace():
             raise RowError("The model's answer is empty.")
         self._say(step, reply.text)
