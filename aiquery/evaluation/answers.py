@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from aiquery.evaluation.cases import Cases, texts, values
+from aiquery.datatypes.reasoning import without_reasoning
+from aiquery.evaluation.cases import Cases, nan_as_null, texts, values
 from aiquery.evaluation.session import Session
 from aiquery.evaluation.variants import Variant
 from aiquery.functions.results import Invocation
@@ -102,7 +103,7 @@ class Answers:
             "variant": labels["variant"],
             "repeat": labels["repeat"],
             "request": data[cases.request],
-            "expected": data[cases.expected] if cases.expected else pa.nulls(count, pa.string()),
+            "expected": nan_as_null(data[cases.expected]) if cases.expected else pa.nulls(count, pa.string()),
             **dict(zip(outcomes.column_names, outcomes.columns, strict=True)),
             "row_key": labels["row_key"],
         }
@@ -130,7 +131,8 @@ def _called(results: pa.StructArray) -> pa.RecordBatch:
 
 def _stored(answers: pa.RecordBatch) -> pa.RecordBatch:
     columns = {field.name: pa.nulls(len(answers), field.type) for field in _OUTCOME}
-    columns["result"] = texts(answers[0])
+    stored = values(texts(answers[0]))
+    columns["result"] = pa.array([text and without_reasoning(text) for text in stored], pa.string())
     missing = columns["result"].is_null()
     columns["status"] = pc.if_else(missing, "failed", "completed")
     columns["errorMessage"] = pc.if_else(missing, "The stored answer is NULL.", columns["errorMessage"])

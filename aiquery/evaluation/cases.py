@@ -137,6 +137,11 @@ def values(column: Any) -> list[Any]:
     return found
 
 
+def nan_as_null(column: Any) -> Any:
+    """NaN is how a column of floats often says that a value is missing."""
+    return pc.if_else(pc.is_nan(column), None, column) if pa.types.is_floating(column.type) else column
+
+
 def is_answered(rows: pa.RecordBatch) -> pa.BooleanArray:
     return pc.equal(rows["status"], "completed")
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from aiquery.errors import BudgetError, CancelledError, JournalError, SetupError, excerpt, own_error
 from aiquery.evaluation.answers import OWN_COLUMNS
-from aiquery.evaluation.cases import column_name
+from aiquery.evaluation.cases import column_name, nan_as_null
 from aiquery.evaluation.session import Session
 from aiquery.evaluation.spec import Spec
 
@@ -66,7 +66,7 @@ class ReferenceScorer(Scorer):
             )
 
     def references(self, rows: pa.RecordBatch) -> pa.Array:
-        return rows[column_name(rows.column_names, self.expected, f"the scorer '{self.name}'")]
+        return nan_as_null(rows[column_name(rows.column_names, self.expected, f"the scorer '{self.name}'")])
 
 
 def stops_the_evaluation(error: Exception) -> bool:

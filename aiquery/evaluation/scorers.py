@@ -1,7 +1,7 @@
 """The scorers that compare an answer with what was expected, and need no call."""
 
+import math
 import re
-import unicodedata
 from decimal import Decimal
 from typing import Any
 
@@ -11,19 +11,9 @@ from pydantic import Field
 from aiquery.datatypes.answer_text import find_answer
 from aiquery.errors import RowError, SetupError, excerpt
 from aiquery.evaluation.cases import retyped, text_of, values
+from aiquery.evaluation.plain_forms import last_number, normalized, number
 from aiquery.evaluation.scorer import ReferenceScorer, Score, Unscorable, score_each
 from aiquery.evaluation.session import Session
-
-# A sign or separator before a digit stays, so that -5 is not 5 and 3.14 is not 314.
-_PUNCTUATION = re.compile(r"[-.,:](?!\d)|[!?;\"`*_()\[\]{}\u201c-\u201e«»¿¡。、\u2013\u2014]")
-_APOSTROPHES = re.compile("['\u2018\u2019]")
-# Digits within a word such as H2O are no number. Chinese, Japanese and Korean need no space before one.
-_WORD = r"[^\W_\u2e80-\ud7ff]"
-_DIGITS = re.compile(
-    rf"(?:(?<!{_WORD})-[$€£]?)?(?:(?<=\.\.)|(?<!{_WORD})(?<!{_WORD}_)(?<!\.)\.?)"
-    r"\d(?:[.,]?\d)*(?:[eE][-+]?\d{1,3})?"
-)
-_NUMBER = re.compile(r"[-+]?(?=\.?\d)([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d+)?([eE][-+]?\d{1,3})?")
 
 
 class _Matcher(ReferenceScorer):
@@ -79,7 +69,7 @@ class Normalized(_Matcher):
     kind = "normalized"
 
     def matches(self, answer: str, expected: Any) -> bool:
-        return _normalized(answer) in map(_normalized, _accepted(expected))
+        return normalized(answer) in map(normalized, _accepted(expected))
 
 
 class Contains(_Matcher):
@@ -135,11 +125,10 @@ class Numeric(_Matcher):
     relative: float = Field(default=0, ge=0)
 
     def matches(self, answer: str, expected: Any) -> bool | tuple[bool, str]:
-        wanted = _number(text_of(expected))
+        wanted = number(text_of(expected))
         if wanted is None:
             raise Unscorable(f"The expected value '{excerpt(expected, 80)}' is not a number like 1234.5.")
-        found = _DIGITS.findall(re.sub("[\u2212\u2013]", "-", answer))
-        got = _number(re.sub("[$€£]", "", found[-1])) if found else None
+        got = last_number(answer)
         if got is None:
             return False, "The answer's last number is missing or unreadable."
         # A float's last digits are noise: 0.1 + 0.2 is expected to be 0.3.
@@ -199,7 +188,8 @@ class Tools(_Matcher):
 
 
 def _accepted(expected: Any) -> list[str]:
-    listed = expected if isinstance(expected, list) else [expected]
+    given = expected if isinstance(expected, list) else [expected]
+    listed = [value for value in given if not (isinstance(value, float) and math.isnan(value))]
     # Every answer contains the empty text.
     texts = [text for value in listed if value is not None and (text := text_of(value)).strip()]
     if not texts:
@@ -207,15 +197,6 @@ def _accepted(expected: Any) -> list[str]:
     # A column's type, and not its author, writes 4 as 4.0, and 1.5 as 1.50.
     numbers = (f"{Decimal(str(value)):f}" for value in listed if isinstance(value, float | Decimal))
     return texts + [text.rstrip("0").rstrip(".") if "." in text else text for text in numbers]
-
-
-def _normalized(text: str) -> str:
-    text = unicodedata.normalize("NFKC", text).casefold()
-    return " ".join(_PUNCTUATION.sub(" ", _APOSTROPHES.sub("", text)).split()) or text.strip()
-
-
-def _number(text: str) -> Decimal | None:
-    return Decimal(text.replace(",", "")) if _NUMBER.fullmatch(text.strip()) else None
 
 
 def _json(text: str) -> Any:

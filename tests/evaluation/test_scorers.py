@@ -27,6 +27,14 @@ CASES = [
     ("exact", "true", True, 1),
     ("exact", "NYC", ["New York", "NYC"], 1),
     ("exact", "None", None, None),
+    ("exact", "4", float("nan"), None),
+    ("exact", "4", [float("nan")], None),
+    ("exact", "4", [float("nan"), 4.0], 1),
+    ("normalized", "NaN", np.float32("nan"), None),
+    ("contains", "banana", float("nan"), None),
+    ("regex", "banana", float("nan"), None),
+    ("similarity@embed", "4", float("nan"), None),
+    ("result::DOUBLE = expected", "4", float("nan"), None),
     (Exact(expected="other"), "x", "y", 1),
     ("normalized", " **PARIS.**\n", "Paris", 1),
     ("normalised", "Don\u2019t  go", "dont go!", 1),
@@ -34,6 +42,20 @@ CASES = [
     ("normalized", "cafe\u0301", "café", 1),
     ("normalized", "-5", "5", 0),
     ("normalized", "3.14", "3 14", 0),
+    ("normalized", "-$5", "$5", 0),
+    ("normalized", "-R$ 5", "R$ 5", 0),
+    ("normalized", "-₹5", "₹-5", 1),
+    ("normalized", "\u20135", "5", 0),
+    ("normalized", "\u22125", "-5", 1),
+    ("normalized", "-.5", ".5", 0),
+    ("normalized", "3,000", "3000", 1),
+    ("normalized", "$1,234,567.50.", "$1234567.50", 1),
+    ("normalized", "3\u202f000", 3000, 1),
+    ("normalized", "3,14", "314", 0),
+    ("normalized", "0,125", "0125", 0),
+    ("normalized", "1,2,300", "1,2300", 0),
+    ("normalized", "10²", "102", 0),
+    ("normalized", "1½", "1 1/2", 1),
     ("normalized", "C++", "C", 0),
     ("normalized", "?", "!", 0),
     ("contains", "It is PARIS.", "paris", 1),
@@ -56,6 +78,29 @@ CASES = [
     ("numeric", "1e3", "1,000", 1),
     ("numeric", "about .5", 0.5, 1),
     ("numeric", "3,14", 14, 0),
+    ("numeric", "1/2", 2, 0),
+    ("numeric", "1 / 2", 2, 0),
+    ("numeric", "It is -1/2.", -0.5, 1),
+    ("numeric", "1/3", 1 / 3, 1),
+    ("numeric", "0.5", "1/2", 1),
+    ("numeric", "-1 1/2 cups", -1.5, 1),
+    ("numeric", "1½", 1.5, 1),
+    ("numeric", r"$\boxed{\frac{1}{2}}$", 0.5, 1),
+    ("numeric", "1{,}000", 1000, 1),
+    ("numeric", "1/0", 0, 0),
+    ("numeric", "on 1/2/2024", 2024, 0),
+    ("numeric", "2^3", 3, 0),
+    ("numeric", "e^{3}", 3, 0),
+    ("numeric", "10²", 10, 0),
+    ("numeric", "√2", 2, 0),
+    ("numeric", "10:30", 30, 0),
+    ("numeric", "Step 2: 30", 30, 1),
+    ("numeric", "2^3 = 8 km/h", 8, 1),
+    ("numeric", "-¥5", 5, 0),
+    ("numeric", "$3-$5", 5, 1),
+    ("numeric", "<think>Is it 4?</think>I cannot tell.", 4, 0),
+    ("contains", "<think>Paris, or not?</think>Lyon", "Paris", 0),
+    ("exact", "<think>Lyon?</think>\n\nParis", "Paris", 1),
     ("numeric", "9007199254740993", 9007199254740992, 0),
     ("numeric", "no idea", 0, 0),
     ("numeric", "15", "1,5", None),
@@ -87,6 +132,12 @@ CASES = [
 
 def test_scorers(ai):
     assert [(*case[:3], score(ai, *case[:3])) for case in CASES] == CASES
+
+
+def test_nan_in_a_scorers_own_column_is_unscored(engine):
+    data = pa.table({"question": ["a", "b"], "given": ["4", "4"], "gold": [4.0, float("nan")]})
+    result = engine.register().evaluate(data, [{"response": "given"}], scorers=Exact(expected="gold"))
+    assert result.to_arrow()["exact"].to_pylist() == [1, None]
 
 
 def test_one_rows_exception_costs_only_its_score(ai, questions):
