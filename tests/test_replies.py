@@ -164,6 +164,7 @@ def test_what_counts_as_reasoning(duckdb_engine, server):
         ("", "<think>hm</think>End it with </think>.", "End it with </think>."),
         ("", "hm\n</think>\n\na", "a"),
         ("", "hm.</think>a", "a"),
+        ("", "</mm:think>a", "a"),
         ("", 'I say "a"</think>a', "a"),
         ("", "hm. </think>\na", "a"),
         ("What is </think>?", "So </think> is a tag.\n</think>\na", "a"),

@@ -20,15 +20,17 @@ _CLOSINGS = {opening: re.compile(f"(?ai){re.escape(closing)}") for opening, clos
 _OPENING = re.compile(rf"\s*((?ai:{'|'.join(map(re.escape, _TAGS))}))")
 # Some chat templates open the block in the prompt, so only its end arrives. A sentence that merely
 # mentions the tag has a space, a bracket or a quote before it.
+_TEMPLATE_CLOSING = "</(?:think|thought|seed:think|mm:think)>"
 _LONE_CLOSING = re.compile(
-    r"""(?<![ \t`'"\u2018\u201c(\[*])</(think|thought)>|(?:(?<=\S['"`*])|(?<=[.!?] ))</(think|thought)>(?=[\w\n])"""
+    rf"""(?<![ \t`'"\u2018\u201c(\[*]){_TEMPLATE_CLOSING}"""
+    rf"""|(?:(?<=\S['"`*])|(?<=[.!?] )){_TEMPLATE_CLOSING}(?=[\w\n])"""
 )
 _GAP = re.compile(r"\s*\n|\s*")  # the answer's first line keeps its indentation
 
 
 def may_hold_reasoning(text: str) -> bool:
     """A quick test, which nearly every answer fails."""
-    return "</th" in text or _OPENING.match(text) is not None
+    return "think>" in text or "thought>" in text or _OPENING.match(text) is not None
 
 
 def without_reasoning(text: str, prompt: str = "", original: str = "") -> str:
