@@ -12,6 +12,7 @@ from aiquery.functions.declaration import Arguments, column, constant, function
 from aiquery.functions.dialogue import converse
 from aiquery.functions.requests import as_text, build_request, check_options, user_message
 from aiquery.functions.results import Invocation, codec_of
+from aiquery.functions.resume import Resume
 from aiquery.protocols.embeddings import floats_of
 from aiquery.protocols.reading import json_text
 from aiquery.runtime.job import Job
@@ -34,10 +35,9 @@ def _asking(arguments: Arguments, answer: Answer) -> Callable[[Job, Target, Row]
     async def ask(job: Job, target: Target, row: Row) -> Any:
         request = build_request(arguments, target, row, row["request"])
         request.response_format = answer.wire_format(target)
+        resume = Resume(row["resume"]) if "resume" in row else None
         async with job.session(request.session_id):
-            return answer.read(
-                await converse(job, arguments.toolbox, target, request, resume=row.get("resume"))
-            )
+            return answer.read(await converse(job, arguments.toolbox, target, request, resume=resume))
 
     return ask
 

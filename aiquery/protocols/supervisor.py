@@ -21,6 +21,16 @@ _HOSTED_KEYS = {
     "knowledge_assistant": ("knowledge_assistant_id",),
     "app": ("name",),
 }
+HOSTED_TYPES = frozenset(_HOSTED_KEYS)
+_FUNCTION_KEYS = (
+    "name",
+    "description",
+    "parameters",
+    "strict",
+    "allowed_callers",
+    "defer_loading",
+    "output_schema",
+)
 _INFERENCE_PARAMETERS = frozenset(
     {"temperature", "top_p", "top_k", "max_tokens", "max_output_tokens", "max_completion_tokens", "n", "seed",
      "stop", "frequency_penalty", "presence_penalty"}
@@ -33,6 +43,10 @@ class Hosted(NamedTuple):
     type: str
     key: str
     description: str | None = None
+    needs_approval: bool = False
+    """Whether its object says so."""
+    is_declared: bool = False
+    """Written as an `mcp` tool, which never stands for a workspace's connection."""
 
     def __str__(self) -> str:
         return f"{self.type}:{self.key}"
@@ -59,13 +73,18 @@ def _function(tool: Json) -> Json:
         )
     if not isinstance(tool.get("parameters") or {}, dict):
         raise SetupError(f"The `parameters` of the tool {tool['name']} must be a JSON Schema object.")
+    _check_keys(tool, tool["name"], _FUNCTION_KEYS)
     return tool
 
 
 def _hosted(tool: Json) -> Hosted:
     kind = str(tool.get("type"))
+    if kind == "mcp":
+        return _mcp(tool)
     if kind not in _HOSTED_KEYS:
-        raise SetupError(f"Unknown tool type '{excerpt(kind)}'. Use function, {', '.join(_HOSTED_KEYS)}.")
+        raise SetupError(
+            f"Unknown tool type '{excerpt(kind)}'. Use function, mcp, {', '.join(_HOSTED_KEYS)}."
+        )
     fields = tool[kind] if isinstance(tool.get(kind), dict) else {}
     key = next(filter(None, map(fields.get, _HOSTED_KEYS[kind])), None)
     if not isinstance(key, str) or not key.strip(" .") or not key.isprintable():
@@ -77,7 +96,54 @@ def _hosted(tool: Json) -> Hosted:
         raise SetupError(f"A uc_function's name is catalog.schema.function, not '{excerpt(key)}'.")
     if not isinstance(fields.get("description") or "", str):
         raise SetupError(f"The `description` of the tool {excerpt(key)} must be a string.")
-    return Hosted(kind, key, fields.get("description"))
+    _check_keys(tool, key, (kind,))
+    _refuse_unknown(fields, f"`{kind}` of the tool {excerpt(key)}", (*_HOSTED_KEYS[kind], "description"))
+    return Hosted(kind, key, fields.get("description"), needs_approval(tool))
+
+
+def _mcp(tool: Json) -> Hosted:
+    """A request names a server. Only the settings can give its address."""
+    label, description = tool.get("server_label"), tool.get("server_description")
+    if not isinstance(label, str) or not isinstance(description or "", str) or tool.get("server_url"):
+        raise SetupError(
+            'An MCP server is written {"type": "mcp", "server_label": "..."}, with no address. '
+            "Declare that in mcp_servers."
+        )
+    _check_keys(tool, label, ("server_label", "server_description"))
+    return Hosted("uc_connection", label, description, needs_approval(tool), is_declared=True)
+
+
+def mcp_tool(name: str) -> Json:
+    """What a declared server's bare name stands for."""
+    return {"type": "mcp", "server_label": name}
+
+
+def needs_approval(tool: Json) -> bool:
+    return tool.get("require_approval") is not None
+
+
+def without_own_keys(tool: Json) -> Json:
+    """A checked tool object as every server of the API knows it."""
+    if tool["type"] == "mcp":
+        described = {"description": tool["server_description"]} if tool.get("server_description") else {}
+        return {"type": "uc_connection", "uc_connection": {"name": tool["server_label"], **described}}
+    return {name: value for name, value in tool.items() if name != "require_approval"}
+
+
+def _check_keys(tool: Json, name: str, known: Iterable[str]) -> None:
+    _refuse_unknown(tool, f"the tool {excerpt(name)}", ("type", *known, "require_approval"))
+    if tool.get("require_approval") not in (None, "always"):
+        raise SetupError(
+            f'The `require_approval` of the tool {excerpt(name)} can only be "always". '
+            "To let a tool run unasked, name it in `approve`."
+        )
+
+
+def _refuse_unknown(fields: Json, place: str, known: tuple[str, ...]) -> None:
+    """A misspelt key may be the one that was to hold the tool back. NULL is how a STRUCT leaves one out."""
+    for name, value in fields.items():
+        if name not in known and value is not None:
+            raise SetupError(f"Unknown key '{excerpt(name)}' in {place}. Its keys are: {', '.join(known)}.")
 
 
 def check_body(body: Json) -> None:

@@ -21,7 +21,13 @@ FILE_NAME = "journal.sqlite"
 ANSWER = ""
 """The name of the entry that ends a call for the whole run."""
 GENERATED_RUN_SECONDS = 7 * 24 * 3600
+APPROVAL_PREFIX = "aiquery:approval:"
+"""Starts the name of a run that holds what followed one approval. An empty salt marks one that has expired."""
+APPROVAL_DAYS = 30
+PAUSES_RUN = "aiquery:pauses"
+"""Holds the ids of durable sessions' pauses."""
 
+_DAY = 24 * 3600
 _KEYS_A_QUERY = 2000
 _CACHE_KILOBYTES = 16_384
 # Keys are hashes, so each answer changes another page of the index. A rare checkpoint writes each page once for many.
@@ -73,6 +79,8 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE_NAME
         self._owner = secrets.token_hex(8)
+        self._taken: dict[int, str] = {}
+        self._approvals_expired = time.time()
         # Held while this process lives, so that others can tell its runs from a crashed one's.
         self._alive = self._owner_lock(self._owner)
         with self._errors():
@@ -100,6 +108,24 @@ class Journal:
         with self._errors():
             self._db.execute("UPDATE runs SET owner = NULL, updated = ? WHERE id = ?", (time.time(), run))
 
+    def take(self, name: str) -> tuple[int, bytes] | None:
+        """Open a run for one holder, until `give_back`. None while another has it, here or in any process."""
+        if name in self._taken.values():
+            return None
+        if time.time() > self._approvals_expired + _DAY:  # a server may live for months
+            self._expire_approvals()
+        try:
+            run, salt = self.open_run(name, generated=False)
+        except SetupError:
+            return None
+        self._taken[run] = name
+        return run, salt
+
+    def give_back(self, run: int) -> None:
+        self._taken.pop(run, None)
+        with contextlib.suppress(JournalError):  # then it stays ours until this process ends
+            self.release_run(run)
+
     def read(self, run: int, keys: Sequence[bytes]) -> dict[bytes, dict[str, Entry]]:
         """Each key's entries, by name."""
         found: dict[bytes, dict[str, Entry]] = {}
@@ -125,7 +151,7 @@ class Journal:
             self._db.executemany("INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
     def runs(self) -> list[RunSummary]:
-        """The runs that hold anything, newest first."""
+        """The user's runs that hold anything, newest first."""
         with self._errors():
             rows = self._db.execute(
                 """
@@ -135,8 +161,10 @@ class Journal:
                     FROM entries GROUP BY run, key
                 )
                 SELECT name, generated, updated, sum(answered), sum(paused), sum(failed > answered + paused)
-                FROM runs JOIN calls ON run = id GROUP BY id ORDER BY updated DESC
-                """
+                FROM runs JOIN calls ON run = id WHERE name NOT GLOB ? AND name != ?
+                GROUP BY id ORDER BY updated DESC
+                """,
+                (f"{APPROVAL_PREFIX}*", PAUSES_RUN),
             )
             return [RunSummary(name, bool(generated), *rest) for name, generated, *rest in rows]
 
@@ -148,11 +176,12 @@ class Journal:
         self._shrink()
 
     def expire(self) -> None:
-        """Delete the generated runs that have not been used for a week."""
+        """Delete the generated runs that have not been used for a week, and the results of old approvals."""
         with self._transaction():
             deleted = self._delete("generated AND updated < ?", time.time() - GENERATED_RUN_SECONDS)
         if deleted:
             self._shrink()
+        self._expire_approvals()
 
     def close(self) -> None:
         self._db.close()
@@ -173,6 +202,18 @@ class Journal:
             f"PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = {_PAGES_A_CHECKPOINT}; "
             f"PRAGMA cache_size = -{_CACHE_KILOBYTES}"
         )
+
+    def _expire_approvals(self) -> None:
+        """An approval's own row stays, so that it can never be used again."""
+        self._approvals_expired = time.time()
+        with self._transaction():
+            old = self._db.execute(
+                "UPDATE runs SET salt = x'' WHERE name GLOB ? AND salt != x'' AND updated < ? RETURNING id",
+                (f"{APPROVAL_PREFIX}*", time.time() - APPROVAL_DAYS * _DAY),
+            ).fetchall()
+            self._db.executemany("DELETE FROM entries WHERE run = ?", old)
+        if old:
+            self._shrink()
 
     def _delete(self, condition: str, value: object) -> int:
         self._db.execute(

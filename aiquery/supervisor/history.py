@@ -12,6 +12,7 @@ from aiquery.protocols.base import Json, ToolCall
 _ITEM_FIELDS = ("type", "id", "status", "phase")
 _LOST = "Error: the tool's result is missing from the conversation."
 _MARK = re.compile(r"_after_[0-9a-f]{8}$")
+_PAUSE = re.compile(r"_pause_([0-9a-f]{32})$")
 
 
 @dataclass
@@ -20,6 +21,9 @@ class History:
     """Messages, and between them the tool calls of each turn."""
     decided: list[tuple[ToolCall, bool]] = field(default_factory=list)
     """Calls that now have their approval or rejection, and still need their output."""
+
+    pause: str | None = None
+    """The id of the pause that those calls are from, if their own ids hold it."""
 
     @property
     def calls(self) -> list[ToolCall]:
@@ -34,9 +38,19 @@ def mark_of(decided: ToolCall) -> str:
     return f"_after_{hashlib.blake2b(str(decided.id).encode(), digest_size=4).hexdigest()}"
 
 
+def approval_id(call: ToolCall, pause: str, mark: str) -> str:
+    """Models reuse ids such as call_0, so the pause's own id is what tells two approvals apart."""
+    return f"{call.id}_pause_{pause}{mark}"
+
+
 def unmarked(call: ToolCall) -> ToolCall:
     """With the id that its model gave it. Some accept no other form."""
-    return replace(call, id=_MARK.sub("", call.id or ""))
+    return replace(call, id=_PAUSE.sub("", _MARK.sub("", call.id or "")))
+
+
+def _pause_of(call: ToolCall) -> str | None:
+    found = _PAUSE.search(_MARK.sub("", call.id or ""))
+    return found[1] if found else None
 
 
 def read_history(items: list[Any]) -> History:
@@ -93,6 +107,12 @@ class _Reader:
                 answer = "mcp_approval_response" if call.id in self._asked else "function_call_output"
                 raise RowError(f"The input has no {answer} for {excerpt(call.name)} ({excerpt(call.id)}).")
             self._history.decided.append((call, decision))
+        pauses = {_pause_of(call) for call, _ in self._history.decided}
+        if len(pauses) > 1:
+            raise RowError(
+                "The input decides on calls from several responses. Send each in a request of its own."
+            )
+        self._history.pause = next(iter(pauses), None)
         if not self._history.entries:
             raise RowError("The input has no messages.")
         return self._history

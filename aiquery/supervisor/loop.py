@@ -10,17 +10,32 @@ from aiquery.errors import RowError, SetupError, excerpt
 from aiquery.functions.tools import Toolbox
 from aiquery.protocols import reading
 from aiquery.protocols.base import Json, Reply, Request, ToolCall
+from aiquery.runtime import approvals
 from aiquery.runtime.job import Job
 from aiquery.supervisor.dialects import DIALECTS
-from aiquery.supervisor.history import mark_of, read_history, unmarked
-from aiquery.supervisor.tool import Tool, ToolFailure, run_once, side_by_side
+from aiquery.supervisor.history import History, approval_id, mark_of, read_history, unmarked
+from aiquery.supervisor.tool import (
+    Tool,
+    ToolFailure,
+    already_ran,
+    has_begun,
+    rejected,
+    run_once,
+    side_by_side,
+)
 
-_REJECTED = "The user rejected this tool call, so it did not run."
 _ABOUT_TOOLS = ("tool_choice", "parallel_tool_calls")
 
 
 def out_of_turns(job: Job) -> RowError:
     return RowError(f"No answer after max_turns={job.services.settings.max_turns} turns. Raise that setting.")
+
+
+def tokens_used(job: Job, replayed: list[Reply]) -> Json:
+    return {
+        name: sum(getattr(spender, name) or 0 for spender in (job, *replayed))
+        for name in ("input_tokens", "output_tokens")
+    }
 
 
 class AgentLoop:
@@ -49,15 +64,62 @@ class AgentLoop:
         self._emit = emit
         self._call_ids: set[str | None] = set()
         self._mark = ""
+        self._items: list[Json] = []
 
     async def run(self, request: Request) -> None:
         """Ends with an answer, or with calls that the client has to run or approve."""
         if "tools" in request.extra_body or "tools" in request.parameters:
             raise SetupError("The agent loop takes its tools from the argument `tools`. Name them there.")
+        history = read_history(request.messages)
+        self._check_decided([call for call, _ in history.decided], request)
+        if history.decided and not approvals.has_steps(self._job, self._step):
+            async with approvals.journalled_under(
+                self._job, history.pause or self._content_of_pause(request)
+            ):
+                await self._use_decisions(request, history)
+        else:
+            steps = [f"{self._step}/decided/tool/{number}" for number in range(len(history.decided))]
+            await self._turns(request, history, steps)
+
+    def _content_of_pause(self, request: Request) -> list[object]:
+        """For approval ids that hold no pause's id: those of 0.2.0, and a client's own."""
+        messages = [item for item in request.messages if item.get("type") != "mcp_approval_response"]
+        while messages[-1].get("type") != "mcp_approval_request":
+            messages.pop()
+        return [self._model.identity, messages, request.session_id, self._job.call.row.get("rowKey")]
+
+    async def _use_decisions(self, request: Request, history: History) -> None:
+        """An approved call has one result, whatever request brings it. The same request has one response."""
+        job = self._job
+        asked = [request.messages, request.instructions, request.images, request.response_format]
+        options = [self._model.identity, request.parameters, request.extra_body, sorted(self._tools)]
+        self._step = approvals.digest([asked, options])
+        steps = [await self._step_of_decided(call, approved) for call, approved in history.decided]
+        if stored := job.recall(self._step):
+            self.replayed.append(Reply.from_json(stored))
+            for item in stored["raw"]:
+                self._emit(item)
+        elif await self._turns(request, history, steps):
+            await job.keep(self._step, Reply(self._items, **tokens_used(job, self.replayed)))
+
+    async def _step_of_decided(self, call: ToolCall, approved: bool) -> str:
+        job, step = self._job, f"call {call.id}"
+        wanted = approvals.digest([call.name, call.arguments])
+        if has_begun(job, step):
+            if not approved or job.recall(f"{step}/is") != wanted:
+                raise already_ran(f"The call to {excerpt(call.name)}")
+        elif call.name not in self._tools:
+            return f"{self._step}/{step}"  # it cannot run in this request, so its approval is not used up
+        elif approved:
+            await job.note(f"{step}/is", wanted)
+        return step
+
+    async def _turns(self, request: Request, history: History, decided_steps: list[str]) -> bool:
+        """Whether the end is final. An answer that misses its type is not: the model may be asked again."""
         job = self._job
         asking = dataclasses.replace(
             request,
-            messages=await self._catch_up(request),
+            messages=await self._catch_up(history, decided_steps),
             tools=[self._dialect.tool(tool.declaration) for tool in self._tools.values()],
             # Many servers refuse a format beside tools, and others then let the model call none.
             response_format=None if self._tools else request.response_format,
@@ -73,26 +135,25 @@ class AgentLoop:
                 if self._tools and request.response_format and not _fits(reply, request.response_format):
                     await job.keep(step, reply)
                     reply = await self._ask(f"{step}/typed", _for_the_type(asking, request.response_format))
-                return self._answer(step, reply)
+                self._answer(step, reply)
+                return not request.response_format or _fits(reply, request.response_format)
             await job.keep(step, reply)
             if remark := without_reasoning(self._dialect.remark(reply)):
                 self._say(step, remark)
             if turn + 1 == max_turns and all(self._tool(call).run for call in calls):
                 break  # no turn is left to read their outputs
             if not await self._run_turn(step, calls):
-                return None
+                return True
             asking = dataclasses.replace(asking, messages=asking.messages + self._dialect.turn(calls, reply))
         raise out_of_turns(job)
 
-    async def _catch_up(self, request: Request) -> list[Json]:
+    async def _catch_up(self, history: History, steps: list[str]) -> list[Json]:
         """The input as the model's messages, once the calls that it approves have run."""
-        history = read_history(request.messages)
         self._call_ids = {unmarked(call).id for call in history.calls}
         if history.decided:
-            self._check_decided([call for call, _ in history.decided], request)
             self._mark = mark_of(history.decided[0][0])
             self._job.begin()
-            await self._run_calls(f"{self._step}/decided", history.decided)
+            await self._run_calls(steps, history.decided)
         messages: list[Json] = []
         for entry in history.entries:
             if isinstance(entry, list):
@@ -132,28 +193,32 @@ class AgentLoop:
 
     async def _run_turn(self, step: str, calls: list[ToolCall]) -> bool:
         """Whether all calls now have their output."""
+        job = self._job
+        steps = [f"{step}/tool/{number}" for number in range(len(calls))]
         decided: list[tuple[ToolCall, bool | None]] = []
         for number, call in enumerate(calls):
-            is_free = self._tool(call).server_label is None
-            decided.append(
-                (call, is_free or await self._toolbox.decide(self._job, f"{step}/may/{number}", call))
-            )
-        await self._run_calls(step, decided)
+            tool = self._tools.get(call.name)
+            if tool and tool.run and not has_begun(job, steps[number]):
+                default = None if tool.server_label else True
+                decided.append((call, await self._toolbox.decide(job, f"{step}/may/{number}", call, default)))
+            else:
+                decided.append((call, True))
+        await self._run_calls(steps, decided)
         for call, decision in decided:
             if decision is None:
-                label = self._tool(call).server_label
-                self._item("mcp_approval_request", f"{call.id}{self._mark}", name=call.name, arguments=call.arguments,
-                           server_label=label)  # fmt: skip
+                pause = job.unique_id(f"pause {step}").replace("-", "")
+                self._item("mcp_approval_request", approval_id(call, pause, self._mark), name=call.name,
+                           arguments=call.arguments, server_label=self._tool(call).server_label)  # fmt: skip
         return all(call.output is not None for call in calls)
 
-    async def _run_calls(self, step: str, decided: Sequence[tuple[ToolCall, bool | None]]) -> None:
+    async def _run_calls(self, steps: list[str], decided: Sequence[tuple[ToolCall, bool | None]]) -> None:
         async def finish(number: int, call: ToolCall, approved: bool) -> None:
-            if approved:
-                call.output = (
-                    await run_once(self._job, f"{step}/tool/{number}", self._tool(call), call)
-                ).output
-            else:
-                call.output = _REJECTED
+            ended = (
+                await run_once(self._job, steps[number], self._tool(call), call)
+                if approved
+                else rejected(call)
+            )
+            call.output = ended.output
             self._item("function_call_output", self._id("fco", call.id), call_id=call.id, output=call.output)
 
         work = []
@@ -194,7 +259,8 @@ class AgentLoop:
         self._item("message", self._id("msg", step), role="assistant", content=content)
 
     def _item(self, kind: str, item_id: str | None, **fields: object) -> None:
-        self._emit({"type": kind, "id": item_id, **fields, "status": "completed"})
+        self._items.append({"type": kind, "id": item_id, **fields, "status": "completed"})
+        self._emit(self._items[-1])
 
     def _id(self, prefix: str, what: str | None) -> str:
         return f"{prefix}_{self._job.unique_id(f'{prefix} {self._step} {what}').replace('-', '')}"

@@ -184,10 +184,19 @@ def _first(error: BaseException) -> BaseException:
 
 
 async def _all_tools(client: mcp.Client) -> list[mcp.types.Tool]:
-    tools, cursor = [], None
+    """Only a missing cursor ends the list. But some servers do write "" for that, and then refuse or repeat."""
+    tools: dict[str, mcp.types.Tool] = {}
+    cursor = None
     for _ in range(_MOST_PAGES):
-        page = await client.list_tools(cursor=cursor)
-        tools += page.tools
-        if not (cursor := page.next_cursor):
-            return tools
+        try:
+            page = await client.list_tools(cursor=cursor)
+        except MCPError as error:
+            if cursor == "" and error.code == mcp.types.INVALID_PARAMS:
+                return list(tools.values())
+            raise
+        is_repeat = cursor == "" and all(tool.name in tools for tool in page.tools)
+        tools |= {tool.name: tool for tool in page.tools}
+        if page.next_cursor is None or (is_repeat and (page.tools or not page.next_cursor)):
+            return list(tools.values())
+        cursor = page.next_cursor
     raise SetupError(f"Its list of tools has more than {_MOST_PAGES} pages.")

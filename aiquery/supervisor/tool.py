@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import orjson
 
 from aiquery.errors import BudgetError, JournalError, RowError, SetupError, excerpt
 from aiquery.protocols.base import Json, ToolCall
+from aiquery.runtime.approvals import UsedUp
 from aiquery.runtime.batching import Abandoned
 from aiquery.runtime.job import Job
 
@@ -84,6 +86,22 @@ async def run_once(job: Job, step: str, tool: Tool, call: ToolCall) -> ToolCall:
     return dataclasses.replace(call, output=await job.once(step, output))
 
 
+def rejected(call: ToolCall) -> ToolCall:
+    return dataclasses.replace(call, output="The user rejected this tool call, so it did not run.")
+
+
+def has_begun(job: Job, step: str) -> bool:
+    """Then it is too late to decide on the call."""
+    return bool(job.recall(f"{step}/begun/{_start(job, step)}"))
+
+
+def already_ran(what: str) -> UsedUp:
+    return UsedUp(
+        f"{what} was approved before, and has run, so it cannot be rejected or changed. "
+        "Give the same approval again to get its result."
+    )
+
+
 async def side_by_side(work: Iterable[Awaitable[T]]) -> list[T]:
     """Like `asyncio.gather`, but an error waits for the others, so that what they did is journalled."""
     results: list[Any] = await asyncio.gather(*work, return_exceptions=True)
@@ -108,10 +126,8 @@ async def time_limit(job: Job) -> AsyncIterator[None]:
 async def _unless_begun(job: Job, step: str, tool: Tool, arguments: str) -> str:
     """The journal learns of a start first. A start with no end in it was cut by a crash."""
     assert tool.run
-    start = 0
-    while job.recall(f"{step}/not taken/{start}"):
-        start += 1
-    if job.recall(f"{step}/begun/{start}") and not tool.can_rejoin(job, step):
+    start = _start(job, step)
+    if has_begun(job, step) and not tool.can_rejoin(job, step):
         raise ToolFailure(f"the run was interrupted, and the result is lost. {MAY_HAVE_RUN}")
     await job.note(f"{step}/begun/{start}", True)
     try:
@@ -120,6 +136,10 @@ async def _unless_begun(job: Job, step: str, tool: Tool, arguments: str) -> str:
         if tool.is_hosted:
             await job.note(f"{step}/not taken/{start}", True)
         raise
+
+
+def _start(job: Job, step: str) -> int:
+    return next(start for start in itertools.count() if not job.recall(f"{step}/not taken/{start}"))
 
 
 def _bounded(job: Job, text: str) -> str:

@@ -8,7 +8,7 @@ import importlib
 import re
 from collections.abc import Iterable
 
-from aiquery.errors import SetupError, require_extra
+from aiquery.errors import SetupError, excerpt, require_extra
 from aiquery.functions.tools import Toolbox
 from aiquery.protocols.supervisor import Hosted
 from aiquery.runtime.job import Job, Services
@@ -22,7 +22,11 @@ async def gather_tools(
 ) -> dict[str, Tool]:
     """By the name that the model uses. Hosted tools that would share one get their source's in front."""
     tools = {tool.name: tool for tool in functions}
-    offered = [(source, tool) for source in hosted for tool in await _offered_by(job, toolbox, source)]
+    required = job.services.settings.require_approval
+    offered = []
+    for source in hosted:
+        job.check_wanted()
+        offered += [(source, tool) for tool in await offered_by(job.services, toolbox, source)]
     uses = collections.Counter([*tools, *(_safe(tool.name) for _, tool in offered)])
     for source, tool in offered:
         name = _safe(tool.name if uses[_safe(tool.name)] == 1 else f"{source.key}__{tool.name}")
@@ -30,16 +34,26 @@ async def gather_tools(
             raise SetupError(f"Two tools would both be called {name}. Leave one out.")
         description = "\n\n".join(filter(None, (source.description, tool.declaration["description"])))
         shown = tool.declaration | {"name": name, "description": description}
-        tools[name] = dataclasses.replace(tool, declaration=shown, is_hosted=True)
+        is_protected = source.needs_approval or (required and not names_of(source, tool).isdisjoint(required))
+        label = source.key if is_protected else tool.server_label
+        tools[name] = dataclasses.replace(tool, declaration=shown, server_label=label, is_hosted=True)
     return tools
 
 
-async def _offered_by(job: Job, toolbox: Toolbox, source: Hosted) -> list[Tool]:
+def names_of(source: Hosted, tool: Tool) -> set[str]:
+    """All by which `require_approval` may name it, whichever tools stand beside it."""
+    return {tool.name, _safe(tool.name), _safe(f"{source.key}__{tool.name}"), source.key, str(source)}
+
+
+async def offered_by(services: Services, toolbox: Toolbox, source: Hosted) -> list[Tool]:
     """Rows share one look-up. A failed one is not kept."""
+    if source.is_declared and source.key not in (declared := services.settings.mcp_servers):
+        raise SetupError(
+            f"Unknown MCP server '{excerpt(source.key)}'. The mcp_servers are: {', '.join(declared) or 'none'}."
+        )
     lookup = toolbox.found.get(source[:2])
     if lookup is None or (lookup.done() and lookup.exception()):
-        job.check_wanted()
-        lookup = toolbox.found[source[:2]] = asyncio.create_task(_find(job.services, toolbox, source))
+        lookup = toolbox.found[source[:2]] = asyncio.create_task(_find(services, toolbox, source))
     return await asyncio.shield(lookup)
 
 

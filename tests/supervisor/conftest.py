@@ -17,6 +17,25 @@ def _scripted_model(server, monkeypatch):
 
 
 @pytest.fixture
+def db(duckdb_engine):
+    return duckdb_engine
+
+
+@pytest.fixture
+def ran():
+    return []
+
+
+@pytest.fixture
+def pay(ran):
+    def pay(to: str) -> str:
+        ran.append(to)
+        return f"paid {to}"
+
+    return pay
+
+
+@pytest.fixture
 def shop():
     with Shop().over_http() as running:
         yield running

@@ -39,6 +39,8 @@ class ManagedWorkspace(Workspace):
         self.waiting = []
         self.assistants = {}
         self.genie_states = ["ASKING_AI", "EXECUTING_QUERY", "COMPLETED"]
+        self.pages = None
+        """If set, each cursor's tool names and next cursor. Any other cursor is refused."""
         self.before_a_call = lambda request: None
         """May give a response in place of the tool's."""
 
@@ -77,6 +79,12 @@ class ManagedWorkspace(Workspace):
             return web.Response(status=404)
         if "id" not in message:
             return web.Response(status=202)
+        if message["method"] == "tools/list" and self.pages:
+            if (cursor := (message.get("params") or {}).get("cursor")) not in self.pages:
+                error = {"code": -32602, "message": "Invalid cursor"}
+                return web.json_response({"jsonrpc": "2.0", "id": message["id"], "error": error})
+            names, cursor = self.pages[cursor]
+            return result({"tools": list(map(_tool, names)), "nextCursor": cursor})
         if message["method"] == "tools/list":  # one a page
             page = int((message.get("params") or {}).get("cursor") or 0)
             return result(

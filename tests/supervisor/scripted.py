@@ -25,6 +25,10 @@ def invoke(engine, question, tools, **more):
     return ask(engine, question, tools, "ai_invoke", **more)
 
 
+def resuming(engine, paused, decision="approve"):
+    return f"resume => {engine.struct(decision=engine.text(decision), raw=engine.text(paused['raw']))}"
+
+
 def shown_tools(call):
     """What the model was shown, by name."""
     return {tool["name"]: tool for tool in (t.get("function", t) for t in call.body.get("tools", ()))}

@@ -17,11 +17,6 @@ def add(a: int, b: int) -> int:
     return a + b
 
 
-@pytest.fixture
-def db(duckdb_engine):
-    return duckdb_engine
-
-
 def at(url, **more):
     return {"api": {"url": str(url), "protocol": "supervisor", "model": "model"} | more}
 

@@ -11,22 +11,13 @@ from aiohttp import web
 
 from tests.servers.counting import CountingServer, responses_reply, status
 from tests.supervisor.managed import LOGIN_URL
-from tests.supervisor.scripted import ask, hosted, invoke, script, shown_tools
+from tests.supervisor.scripted import ask, hosted, invoke, resuming, script, shown_tools
 from tests.supervisor.waiting import until
 
 SHOP = [hosted("uc_connection", "shop")]
 REFUND = script([("refund", {"order": 7})])
 FLAG = script([("main__shop__flag", {"review": "bad"})]), [hosted("uc_function", "main.shop.flag")]
 GENIE = script([("query_space_sales", {"query": "Orders?"})]), [hosted("genie_space", "sales")]
-
-
-@pytest.fixture
-def db(duckdb_engine):
-    return duckdb_engine
-
-
-def resuming(engine, paused, decision):
-    return f"resume => {engine.struct(decision=engine.text(decision), raw=engine.text(paused['raw']))}"
 
 
 def test_a_connections_tool_waits_for_approval(engine, server, shop):
@@ -185,6 +176,24 @@ def test_tools_of_one_name_are_told_apart(db, workspace):
     assert ask(db, script([("web__search", {"query": "x"})]), tools) == "search: x"
     other = script([("system_ai_agent_github_mcp__search", {"query": "x"})])
     assert invoke(db, other, tools)["status"] == "interrupted"
+
+
+@pytest.mark.parametrize(
+    "pages",
+    [
+        {None: ("a", ""), "": ("b", None)},
+        {None: ("a", ""), "": ("", "2"), "2": ("b", None)},
+        {None: ("a", "2"), "2": ("b", ""), "": ("a", "2")},
+        {None: ("ab", ""), "": ("ab", "")},
+        {None: ("ab", "")},
+    ],
+    ids=["a page", "an empty page", "starts again", "repeats", "refused"],
+)
+def test_an_empty_cursor_is_followed(db, server, workspace, pages):
+    workspace.pages = pages
+    db.register()
+    ask(db, "hi", [hosted("uc_connection", "web")])
+    assert list(shown_tools(server.received[0])) == ["a", "b"]
 
 
 def test_a_connector_that_needs_a_sign_in_gives_its_url(db, server, workspace):

@@ -28,25 +28,6 @@ async def shout(text: str) -> str:
     return text.upper()
 
 
-@pytest.fixture
-def db(duckdb_engine):
-    return duckdb_engine
-
-
-@pytest.fixture
-def ran():
-    return []
-
-
-@pytest.fixture
-def pay(ran):
-    def pay(to: str) -> str:
-        ran.append(to)
-        return f"paid {to}"
-
-    return pay
-
-
 def test_500_rows_use_a_python_tool_and_an_mcp_server(engine, server, shop):
     engine.register(
         tools=[add],

@@ -45,6 +45,7 @@ def serving(settings: Settings, host: str, port: int) -> Iterator[str]:
         stack.callback(lambda: loop.wait(runs.close()))
         for model in settings.server.models:
             runtime.resolve(f"supervisor/{model}")  # a wrong name shows now
+        loop.wait(runs.check_required_names())
         loop.wait(runs.resume())
 
         runner = loop.wait(_serve(application(runs, guard, settings.max_request_bytes), listener))

@@ -9,7 +9,7 @@ import pydantic
 from aiquery.errors import RowError, SetupError, excerpt
 from aiquery.functions.requests import user_message
 from aiquery.protocols.base import Json, ToolCall
-from aiquery.protocols.supervisor import Hosted, check_body, read_tools
+from aiquery.protocols.supervisor import Hosted, check_body, mcp_tool, needs_approval, read_tools
 from aiquery.settings import Model, Settings, describe
 from aiquery.supervisor.history import read_history
 from tracing_tables import Destination
@@ -72,6 +72,8 @@ class Menu:
         if not isinstance(given, dict):
             raise SetupError("The body must be a JSON object.")
         given = {name: value for name, value in given.items() if value is not None}
+        if isinstance(given.get("tools"), list):
+            given["tools"] = [mcp_tool(tool) if isinstance(tool, str) else tool for tool in given["tools"]]
         check_body(given)
         if isinstance(given.get("input"), str):
             given["input"] = [user_message(given["input"])]
@@ -93,5 +95,10 @@ class Menu:
                     f"This server does not offer the tool {excerpt(tool)}. Add it to `tools` under [server]. "
                     f"It has: {', '.join(self.tools) or 'none'}."
                 )
+        for function in filter(needs_approval, functions):
+            raise SetupError(
+                f"The client runs the function {function['name']}, so this server cannot hold it back. "
+                "Leave out require_approval, and ask before you run it."
+            )
         functions = [{k: v for k, v in function.items() if v is not None} for function in functions]
         return Order(body, functions, hosted, decided, traceparent)

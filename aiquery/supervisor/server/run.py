@@ -20,7 +20,7 @@ from aiquery.runtime.runs import Run
 from aiquery.runtime.samples import Block
 from aiquery.runtime.spans import CallTrace
 from aiquery.runtime.statements import Claim, Execution, Statement
-from aiquery.supervisor.loop import AgentLoop
+from aiquery.supervisor.loop import AgentLoop, tokens_used
 from aiquery.supervisor.server.orders import Order
 from aiquery.supervisor.server.traces import Tables, mlflow_trace
 from aiquery.supervisor.tool import SignInNeeded, Tool, declaration
@@ -167,10 +167,7 @@ class ServedRun:
             self._save(self.response)
 
     def _usage(self, job: Job) -> Json:
-        used = {
-            name: sum(getattr(spender, name) or 0 for spender in (job, *self._replayed))
-            for name in ("input_tokens", "output_tokens")
-        }
+        used = tokens_used(job, self._replayed)
         return used | {"total_tokens": sum(used.values())}
 
     async def _write_trace(self, job: Job, ending: Json | None, tables: Tables) -> Json:

@@ -9,9 +9,11 @@ from aiquery.endpoints.target import Target
 from aiquery.errors import AiQueryError, JournalError, SetupError
 from aiquery.functions.tools import Toolbox
 from aiquery.protocols.base import Json
+from aiquery.protocols.supervisor import Hosted
 from aiquery.runtime.job import Services
 from aiquery.runtime.journal import Entry
 from aiquery.runtime.recorder import Recorder
+from aiquery.supervisor.protection import check_required_names
 from aiquery.supervisor.server.guard import Refusal
 from aiquery.supervisor.server.orders import Menu, Order
 from aiquery.supervisor.server.run import CANCELLED, ServedRun, failure, new_response
@@ -34,6 +36,10 @@ class Runs:
         # Responses that the disk refused. They are served from here for as long as we live.
         self._unsaved: dict[str, Json] = {}
         self._closing = False
+
+    async def check_required_names(self) -> None:
+        offered = [Hosted(*tool.partition(":")[::2]) for tool in self._menu.tools]
+        await check_required_names(self._services, self._toolbox, offered)
 
     async def resume(self) -> None:
         """Go on with the background runs that the last server left. Their steps are in the journal."""
@@ -99,7 +105,7 @@ class Runs:
         return await self._services.catalog.resolve(f"supervisor/{order.body.model}")
 
     def _prepare(self, order: Order, target: Target, response: Json) -> ServedRun:
-        services = self._services if order.body.background else self._unrecorded
+        services = self._services if order.body.background or order.decided else self._unrecorded
         return ServedRun(services, self._toolbox, order, target, response, self._save)
 
     def _launch(self, run: ServedRun) -> None:
@@ -128,7 +134,7 @@ class Runs:
 
 
 class _NoRecorder(Recorder):
-    """Only a background run is ever resumed, so no other writes its steps to disk."""
+    """Only a background run is ever resumed, and only what follows an approval is replayed."""
 
     async def save(self, entries: Sequence[Entry]) -> None:
         pass
