@@ -359,7 +359,7 @@ def test_a_row_that_waits_for_another_processs_approval_can_be_cancelled(db, ser
     assert stateless.refunds() == 1
 
 
-def test_executors_cannot_use_an_approval_once_so_they_refuse_it(spark_engine, stateless):
+def test_spark_executors_cannot_use_an_approval_once_so_they_refuse_it(spark_engine, stateless):
     spark_engine.register(**stateless.settings, placement="executors")
     query = stateless.again(spark_engine, *stateless.first(spark_engine))
     assert ("could be used twice" in str(spark_engine.error(query)), stateless.refunds()) == (True, 0)
