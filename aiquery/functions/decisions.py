@@ -6,7 +6,7 @@ from aiquery.endpoints.target import Target
 from aiquery.errors import RowError
 from aiquery.functions.resume import Decision
 from aiquery.protocols.base import Json, NotTaken, OutcomeUnknown, Refused, Reply, Request
-from aiquery.runtime.approvals import UsedUp, may_have_arrived
+from aiquery.runtime.approvals import UsedUp
 from aiquery.runtime.job import Job
 from aiquery.supervisor.tool import already_ran, has_begun
 
@@ -20,10 +20,10 @@ _NOT_SENT_AGAIN = "The approved tool may have run, so the approval is not sent a
 
 async def send_once(job: Job, step: str, target: Target, request: Request) -> Reply:
     """`job.ask` for a request with an approval. Whatever comes back is final: the agent may have acted."""
-    if not job.recall(step):
+    if not (job.recall(step) or job.retry_unknown):
         if failure := job.recall(f"{step}/failed"):
             raise UsedUp(failure)
-        if may_have_arrived(job, step) and not job.recall(job.id_step(step)):  # with an id, it is followed
+        if job.is_in_doubt(step) and not job.recall(job.id_step(step)):  # with an id, it is followed
             raise OutcomeUnknown(f"The approval was sent before, and no answer came. {_NOT_SENT_AGAIN}")
     try:
         reply = await job.ask(step, target, request)
@@ -70,4 +70,4 @@ def _stands(job: Job, target: Target, earlier: str, new_approvals: int) -> bool:
         return False  # a server without state has kept nothing of a rejection
     if job.recall(f"{sent}/failed"):  # a durable agent fails on an answer of the wrong form, and waits on
         return bool(approvals) and len(approvals) == new_approvals
-    return bool(job.recall(sent) or target.settings.idempotent or may_have_arrived(job, sent))
+    return bool(job.recall(sent) or target.settings.idempotent or job.is_in_doubt(sent))

@@ -120,7 +120,7 @@ class _Dialogue:
     async def resumed(self, step: str, resume: Resume) -> tuple[Reply, str | None]:
         job, self.is_resumed = self.job, True
         decision = read_decision(job, self.target, self.first, resume.value)
-        if approvals.has_steps(job, step):  # 0.2.0 began it
+        if job.has_steps(step):  # 0.2.0 began it
             return await self._carry_out(step, f"{step}/resumed", decision)
         pause = await identify_pause(job, self.target, self.first, decision, resume.given_at)
         async with approvals.journalled_under(job, pause):

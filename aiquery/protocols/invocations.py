@@ -105,7 +105,7 @@ def follow_up(request: Request, reply: Reply, decisions: list[bool], finished: l
 
 
 async def attempt(exchange: Exchange, request: Request) -> Reply:
-    invocation_id = exchange.unique_id("invocation")
+    invocation_id = exchange.run_id or exchange.unique_id("invocation")
     session_id = exchange.unique_id("session") if request.session_id is None else request.session_id
     body = build(request, exchange.model, invocation_id, session_id)
     headers = {"X-Routing-Key": quote(session_id, safe="!#$&'()*+,/:;=?@[]")}

@@ -39,17 +39,15 @@ async def journalled_under(job: Job, pause: Any) -> AsyncIterator[None]:
     """Within the block, the job's steps are those of this pause, and no other job has them."""
     recorder = job.services.recorder
     run_id, salt = await _take(job, APPROVAL_PREFIX + digest(pause))
-    own = job.run, job.key, job._stored, job.failures
     try:
         if not salt:
             raise UsedUp(
                 f"This pause was decided over {APPROVAL_DAYS} days ago, and its result is no longer kept. "
                 "Nothing is run again."
             )
-        job._stored = recorder.read(run_id, [_KEY]).get(_KEY, {})
-        job.run, job.key = dataclasses.replace(job.run, id=run_id, salt=salt), _KEY
-        job.failures = sum(entry.status == "failed" for entry in job._stored.values())
-        yield
+        run = dataclasses.replace(job.run, id=run_id, salt=salt)
+        with job.steps_under(run, _KEY, recorder.read(run_id, [_KEY]).get(_KEY, {})):
+            yield
     except RowError as error:
         if not isinstance(error, UsedUp | NotTaken | OutcomeUnknown):
             # As for a row: the next use starts the failed request anew, and does not follow its old id.
@@ -57,7 +55,6 @@ async def journalled_under(job: Job, pause: Any) -> AsyncIterator[None]:
             await recorder.save([failure])
         raise
     finally:
-        job.run, job.key, job._stored, job.failures = own
         recorder.commit()  # before the next holder reads
         recorder.journal.give_back(run_id)
 
@@ -71,21 +68,11 @@ async def _take(job: Job, name: str) -> tuple[int, bytes]:
     return taken
 
 
-def has_steps(job: Job, step: str) -> bool:
-    """Whether the row has steps of its own below this one. A decided row has them if 0.2.0 began it."""
-    return any(name.startswith(f"{step}/") for name in job._stored)
-
-
-def may_have_arrived(job: Job, step: str) -> bool:
-    """Whether the step's request has left, and the agent has not turned it away."""
-    return job._is_in_doubt(step)
-
-
 async def note_session_pause(job: Job, session: Any, pause: str, follows_a_decision: bool) -> None:
     """Remember where a session stands, since `resume => 'approve'` names the session alone."""
     run_id, key, known = _session_pauses(job, session)
     value = to_json([len(known), time.time(), follows_a_decision])
-    await job.services.recorder.save([Entry(run_id, key, pause, "step", job.claims[0].statement.id, value)])
+    await job.services.recorder.save([Entry(run_id, key, pause, "step", job.claims[0].statement_id, value)])
 
 
 def session_pause(job: Job, session: Any, decided_at: float) -> str | None:
@@ -96,7 +83,7 @@ def session_pause(job: Job, session: Any, decided_at: float) -> str | None:
     _, _, pauses = _session_pauses(job, session)
     for entry in sorted(pauses, key=lambda entry: orjson.loads(entry.value), reverse=True):
         _, paused_at, follows_a_decision = orjson.loads(entry.value)
-        is_unseen = paused_at > decided_at or entry.statement == job.claims[0].statement.id
+        is_unseen = paused_at > decided_at or entry.statement == job.claims[0].statement_id
         if not (follows_a_decision and is_unseen):
             return entry.name
     return None

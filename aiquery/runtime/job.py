@@ -1,12 +1,12 @@
 """One row's work, and all that a function may use to do it."""
 
 import asyncio
+import contextlib
 import hashlib
 import itertools
 import time
 import uuid
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,7 @@ from aiquery.runtime.numbers import NumberStore
 from aiquery.runtime.plan import Call, to_json
 from aiquery.runtime.progress import Progress
 from aiquery.runtime.recorder import Recorder
+from aiquery.runtime.runs import Run
 from aiquery.runtime.spans import CallTrace, Step
 from aiquery.runtime.statements import Claim
 from aiquery.runtime.tracing import Tracer
@@ -94,6 +95,22 @@ class Job:
         self._stored = stored
         self.failures = sum(entry.status == "failed" for entry in stored.values())
 
+    @contextlib.contextmanager
+    def steps_under(self, run: Run, key: bytes, stored: dict[str, Entry]) -> Iterator[None]:
+        """Within the block, the job's steps are journalled there, and not under its row."""
+        own = self.run, self.key, self._stored, self.if_not_answered
+        self.run, self.key, self.if_not_answered = run, key, []
+        self.go_on_from(stored)
+        try:
+            yield
+        finally:
+            self.services.recorder.append(self.if_not_answered, lambda error: None)  # the next read raises it
+            self.run, self.key, stored, self.if_not_answered = own
+            self.go_on_from(stored)
+
+    def has_steps(self, below: str) -> bool:
+        return any(name.startswith(f"{below}/") for name in self._stored)
+
     @property
     def retry_unknown(self) -> bool:
         """Whether the user wants a request sent again that may have run."""
@@ -161,7 +178,7 @@ class Job:
 
     async def sending(self, step: str) -> None:
         """Journal that a request which must not run twice is about to leave. A crash then leaves it in doubt."""
-        if not self._is_in_doubt(step):
+        if not self.is_in_doubt(step):
             await self.note(f"{step}/sent/{self._times_sent(step)}", True)
 
     async def not_taken(self, step: str) -> None:
@@ -182,9 +199,9 @@ class Job:
         """Where the server's id for a call is stored. After a definite failure the call is a new one."""
         return f"{step}/id/{self.failures}"
 
-    def session(self, session_id: str | None) -> AbstractAsyncContextManager[None]:
+    def session(self, session_id: str | None) -> contextlib.AbstractAsyncContextManager[None]:
         if session_id is None:
-            return nullcontext()
+            return contextlib.nullcontext()
         return self.services.lane(self.call.target).sessions.turn(
             session_id, self.key, self.call, self.claims[-1]
         )
@@ -205,12 +222,13 @@ class Job:
     def _times_sent(self, step: str) -> int:
         return next(n for n in itertools.count() if f"{step}/sent/{n}" not in self._stored)
 
-    def _is_in_doubt(self, step: str) -> bool:
+    def is_in_doubt(self, step: str) -> bool:
+        """Whether the step's request has left, and nothing says how it ended."""
         times = self._times_sent(step)
         return times > 0 and f"{step}/settled/{times - 1}" not in self._stored
 
     def _settled(self, step: str) -> list[Entry]:
-        if not self._is_in_doubt(step):
+        if not self.is_in_doubt(step):
             return []
         return [self._step(f"{step}/settled/{self._times_sent(step) - 1}", True)]
 
@@ -244,7 +262,7 @@ class Job:
         ended_so = not self._times_sent(step) and any(
             entry.status == "unfinished" and _MAY_HAVE_RUN in entry.value for entry in self._stored.values()
         )
-        if ended_so or self._is_in_doubt(step):
+        if ended_so or self.is_in_doubt(step):
             raise OutcomeUnknown(
                 "The outcome is unknown: this request was sent before, and no answer came. The agent may have run, "
                 "so it is not called again. If it has not, or may run twice, resume with retry_unknown=True or "

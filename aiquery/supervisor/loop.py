@@ -72,7 +72,7 @@ class AgentLoop:
             raise SetupError("The agent loop takes its tools from the argument `tools`. Name them there.")
         history = read_history(request.messages)
         self._check_decided([call for call, _ in history.decided], request)
-        if history.decided and not approvals.has_steps(self._job, self._step):
+        if history.decided and not self._job.has_steps(self._step):
             async with approvals.journalled_under(
                 self._job, history.pause or self._content_of_pause(request)
             ):
