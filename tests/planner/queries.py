@@ -2,12 +2,16 @@
 
 import random
 
+REQUEST_FORMS = ("{t}q", "{t}q", "{t}q || '!'", "{t}{odd}", "upper({t}q)", "concat('n', {t}id)")
+
 
 class Queries:
     def __init__(self, seed, engine):
         self.random = random.Random(seed)
         self.odd = '"odd name"' if engine == "duckdb" else "`odd name`"
         self.endpoint = self.pick("model", "bot")
+        self.fails = self.pick(False, False, True)
+        """Whether the server is to fail some rows."""
         self.may_cost_more = False
         """Whether it has a shape for which docs/planner.md allows more calls than the plain query makes."""
 
@@ -15,8 +19,9 @@ class Queries:
         return self.random.choice(choices)
 
     def call(self, table=""):
-        request = self.pick("{t}q", "{t}q", "{t}q || '!'", "{t}{odd}", "upper({t}q)", "concat('n', {t}id)")
-        request = request.format(t=table, odd=self.odd)
+        request = self.pick(*REQUEST_FORMS).format(t=table, odd=self.odd)
+        if self.fails:
+            return f"ai_query('{self.endpoint}', {request}, failOnError => false).result"
         return self.pick(
             f"ai_query('{self.endpoint}', {request})",
             f"AI_QUERY('{self.endpoint}', request => {request})",
@@ -117,7 +122,7 @@ class Queries:
         return f"WITH s AS ({self.asked()}) {reader}"
 
     def grouped(self):
-        on_group = f"ai_query('{self.endpoint}', max(q))"
+        on_group = f"ai_query('{self.endpoint}', max(q), failOnError => false).result"
         return self.pick(
             f"SELECT k, {on_group}, count(*) AS n FROM t{self.where()} GROUP BY k HAVING count(*) > 1"
             + self.ending("n", "k"),
@@ -137,5 +142,5 @@ class Queries:
         ) + self.ending("id")
 
     def united(self):
-        other = f"SELECT id + 100, ai_query('{self.endpoint}', label) FROM u"
+        other = f"SELECT id + 100, ai_query('{self.endpoint}', label, failOnError => false).result FROM u"
         return f"SELECT id, {self.value()} AS r FROM t{self.where()} UNION ALL {other}" + self.ending("id")
