@@ -16,6 +16,7 @@ from aiquery.errors import (
     JournalError,
     RowError,
     SetupError,
+    UnavailableError,
     own_error,
 )
 
@@ -35,6 +36,7 @@ __all__ = [
     "Settings",
     "SetupError",
     "ToolCall",
+    "UnavailableError",
     "own_error",
     "register",
 ]

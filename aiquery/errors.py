@@ -1,11 +1,12 @@
 """What can go wrong.
 
 AiQueryError
-├── SetupError      a mistake in set-up; stops the statement, whatever `failOnError` says
-├── RowError        one row has no usable answer; data, or a stop when `failOnError` is true
-├── BudgetError     `max_calls` or `max_tokens` is spent
-├── CancelledError  Ctrl-C or `ai.cancel()`
-└── JournalError    the journal cannot be read or written
+├── SetupError        a mistake in set-up; stops the statement, whatever `failOnError` says
+├── RowError          one row has no usable answer; data, or a stop when `failOnError` is true
+├── UnavailableError  the endpoint serves nothing for longer than `outage_timeout`
+├── BudgetError       `max_calls` or `max_tokens` is spent
+├── CancelledError    Ctrl-C or `ai.cancel()`
+└── JournalError      the journal cannot be read or written
 """
 
 import importlib.util
@@ -22,6 +23,10 @@ class SetupError(AiQueryError):
 
 class RowError(AiQueryError):
     """One row's call failed, or its answer was empty, cut off, refused or wrongly typed."""
+
+
+class UnavailableError(AiQueryError):
+    """The endpoint is down, or its quota is spent for now. The statement stops, and can be resumed later."""
 
 
 class BudgetError(AiQueryError):

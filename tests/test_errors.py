@@ -1,4 +1,4 @@
-"""Three kinds of error, and retries that never run an agent twice."""
+"""The kinds of error, and retries that never run an agent twice."""
 
 import asyncio
 import ssl
@@ -68,7 +68,7 @@ def test_a_failed_row_stops_the_statement_and_says_how_to_go_on(engine, server):
     assert server.count < 20
 
 
-@pytest.mark.parametrize("code", [429, 503])
+@pytest.mark.parametrize("code", [409, 429, 498, 503, 529])
 def test_a_request_that_was_not_taken_is_sent_again(engine, server, code):
     server.answer = failing_first(lambda call: status(code), times=2)
     engine.register()
@@ -87,11 +87,11 @@ def test_retry_after_is_honoured(duckdb_engine, server, refusal):
     assert server.received[1].time - server.received[0].time >= 0.39
 
 
-@pytest.mark.parametrize("code", [429, 503])
+@pytest.mark.parametrize("code", [409, 429, 500])
 def test_attempts_are_bounded(duckdb_engine, server, code):
     server.answer = lambda call: status(code)
     duckdb_engine.register(retry_delay=0.002)
-    assert asked(duckdb_engine, "bot")["errorMessage"] == f"HTTP {code}: refused. Gave up after 6 attempts."
+    assert asked(duckdb_engine, "model")["errorMessage"] == f"HTTP {code}: refused. Gave up after 6 attempts."
     assert server.count == 6
 
 
@@ -116,6 +116,44 @@ def test_after_an_unknown_outcome_only_an_agent_is_left_alone(engine, server, fa
     assert "The agent may have run" in agent["errorMessage"]
     assert "\n" not in agent["errorMessage"]
     assert sorted(server.texts) == ["a", "a", "b", "b", "c"]
+
+
+UNDER_200 = {
+    "429": {"error": {"code": 429, "message": "slow down"}},
+    "502": {"error": {"code": "502", "message": "upstream"}},
+    "in a choice": {"choices": [{"message": {}, "finish_reason": "error", "error": {"code": 502}}]},
+}
+
+
+@pytest.mark.parametrize("body", UNDER_200.values(), ids=UNDER_200)
+def test_a_status_inside_a_200_is_retried_but_never_runs_an_agent_twice(engine, server, body):
+    server.answer = failing_first(lambda call: body)
+    engine.register({"bot": {"protocol": "chat"}})
+    ((model, agent),) = engine.rows(
+        "SELECT ai_query('model', 'a'), ai_query('bot', 'b', failOnError => false)"
+    )
+    assert model == "echo: a"
+    assert "The agent may have run" in agent["errorMessage"]
+    assert sorted(server.texts) == ["a", "a", "b"]
+
+
+def test_a_server_error_in_a_response_is_retried_for_a_model_only(engine, server):
+    failed = {"status": "failed", "error": {"code": "server_error", "message": "oops"}, "output": []}
+    server.answer = failing_first(lambda call: failed)
+    engine.register({"model": {"protocol": "responses", "kind": "model"}})
+    ((model, agent),) = engine.rows(
+        "SELECT ai_query('model', 'a'), ai_query('bot', 'b', failOnError => false)"
+    )
+    assert model == "echo: a"
+    assert "server_error: oops" in agent["errorMessage"]
+    assert sorted(server.texts) == ["a", "a", "b"]
+
+
+def test_a_durable_agents_409_is_not_retried(duckdb_engine, server):
+    server.answer = lambda call: status(409, "This id belongs to another request")
+    duckdb_engine.register({"bot": {"protocol": "invocations"}})
+    assert asked(duckdb_engine, "bot")["errorMessage"] == "HTTP 409: This id belongs to another request"
+    assert server.count == 1
 
 
 NO_VALUES = {
@@ -144,11 +182,11 @@ def test_an_answer_that_is_none_is_never_a_value(engine, server, return_type):
 
 
 def test_a_gateways_page_is_a_readable_row_error(engine, server):
-    server.answer = UNKNOWN_OUTCOMES["HTML 502"]
+    server.answer = lambda call: status(504, "<html>\n<h1>Gateway Timeout</h1></html>")
     engine.register(max_attempts=2)
     assert asked(engine, "model", ", 'BOOLEAN'") == {
         "result": None,
-        "errorMessage": "HTTP 502: <html> <h1>Bad Gateway</h1></html>. Gave up after 2 attempts.",
+        "errorMessage": "HTTP 504: <html> <h1>Gateway Timeout</h1></html>. Gave up after 2 attempts.",
     }
 
 
@@ -169,7 +207,7 @@ def test_a_mistake_in_set_up_stops_the_statement_at_once(engine, server, code, b
     assert isinstance(error, aiquery.SetupError)
     assert "Endpoint 'bot'" in str(error)
     assert cause in str(error)
-    assert server.count <= 4
+    assert server.count <= (32 + 4 if code == 403 else 4)
 
 
 def test_an_endpoint_that_never_answers_is_a_mistake_in_set_up(engine):

@@ -130,7 +130,7 @@ def test_a_budget_that_just_suffices_is_no_error(engine, server):
 
 def test_a_request_that_was_never_taken_costs_no_budget(duckdb_engine, server):
     server.answer = lambda call: status(int(call.text)) if call.text.isdecimal() else echo(call)
-    duckdb_engine.register(max_calls=1, max_attempts=2)
+    duckdb_engine.register(max_calls=1, outage_timeout=0)
     for code in (401, 503):
         assert f"HTTP {code}" in str(duckdb_engine.error(f"SELECT ai_query('bot', '{code}')"))
     assert duckdb_engine.value("SELECT ai_query('bot', 'hi')") == "echo: hi"

@@ -1,13 +1,17 @@
 """Input past a limit is refused by the limit's name, before the rest of it is read or held."""
 
+import asyncio
 import contextlib
+import re
 import tracemalloc
 import zlib
+from pathlib import Path
 
 import pytest
 from aiohttp import web
 
 import aiquery
+from tests.child import CONNECT, Child
 from tests.servers.counting import status
 
 LIMIT = 100_000
@@ -101,6 +105,64 @@ def test_a_gzip_bomb_is_not_unpacked(duckdb_engine, server, bomb, code, content_
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("content_type", ["application/json", SSE])
+def test_many_bombs_at_once_share_one_bound(duckdb_engine, server, bomb, content_type):
+    limit, headers = 2**23, {"Content-Encoding": "gzip", "Content-Type": content_type}
+
+    async def slowly(call):
+        """In step with the others, so that all replies grow together."""
+        response = web.StreamResponse(headers=headers)
+        await response.prepare(call.request)
+        with contextlib.suppress(ConnectionError):
+            for start in range(0, len(bomb) // 16, 512):
+                await response.write(bomb[start : start + 512])
+                await asyncio.sleep(0.02)
+        return response
+
+    server.answer = slowly
+    duckdb_engine.register({"bot": {"mode": "stream"}}, max_reply_bytes=limit)
+    duckdb_engine.questions(64)
+    tracemalloc.start()
+    try:
+        messages = duckdb_engine.column("SELECT ai_invoke('bot', q).errorMessage FROM t")
+        assert tracemalloc.get_traced_memory()[1] < 24 * limit
+    finally:
+        tracemalloc.stop()
+    assert len(messages) == server.count == 64
+    assert all("max_reply_bytes" in message for message in messages)
+
+
+def test_large_replies_that_wait_for_memory_all_arrive(engine, server):
+    server.answer = lambda call: call.text.ljust(900_000)
+    engine.register(max_reply_bytes=10**6)
+    engine.questions(64)
+    assert engine.column("SELECT length(ai_query('bot', q)) FROM t") == [900_000] * 64
+
+
+def test_long_answers_are_held_once(server, tmp_path):
+    server.answer = lambda call: call.text.ljust(300_000)
+    query = (
+        "SELECT sum(length(ai_query('model', 'q' || i, failOnError => false).result)) FROM range(2100) t(i)"
+    )
+    with Child(tmp_path) as child:
+        child.run(CONNECT["duckdb"])
+        child.run("ai = aiquery.register(con, endpoints=endpoints)", endpoints=server.endpoints)
+        assert child.run("result = fetch(con.sql(query))", query=query) == [[2100 * 300_000]]
+        kilobytes = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{child.process.pid}/status").read_text())[1]
+    assert int(kilobytes) < 1_500_000
+
+
+def test_results_that_are_read_in_pieces_keep_their_rows(duckdb_engine, server):
+    server.answer = lambda call: status(400, "too long") if int(call.text) % 5 == 0 else f"é{call.text}"
+    duckdb_engine.register()
+    request = "CASE WHEN i % 3 > 0 AND i NOT BETWEEN 250 AND 520 THEN i::VARCHAR END"
+    query = f"SELECT ai_query('model', {request}, failOnError => false), ai_invoke('model', {request})"
+    for i, results in enumerate(duckdb_engine.rows(f"{query} FROM range(800) t(i)")):
+        expected = (f"é{i}", None) if i % 5 else (None, "HTTP 400: too long")
+        expected = expected if i % 3 and not 250 <= i <= 520 else None
+        assert [r and (r["result"], r["errorMessage"]) for r in results] == [expected] * 2
+
+
 @pytest.mark.parametrize(
     "body",
     ["[" * LIMIT, '{"a":' * (LIMIT // 5), "9" * LIMIT, "1e" + "9" * 1000],
@@ -139,12 +201,12 @@ def test_a_type_nested_past_the_limit_stops_the_statement(engine, server, argume
 )
 def test_no_retry_after_holds_a_row_past_its_limits(duckdb_engine, server, wait):
     server.answer = lambda call: status(503, Retry_After=wait)
-    duckdb_engine.register(max_attempts=2)
-    assert "Gave up" in duckdb_engine.value("SELECT ai_invoke('bot', 'hi').errorMessage")
+    duckdb_engine.register(outage_timeout=0.1)
+    assert isinstance(duckdb_engine.error("SELECT ai_invoke('bot', 'hi')"), aiquery.UnavailableError)
 
 
 def test_a_429_with_an_endless_wait_does_not_hold_the_next_statement(duckdb_engine, server):
     server.answer = lambda call: "served" if call.number else status(429, Retry_After="1e9")
     duckdb_engine.register()
-    assert "Gave up" in duckdb_engine.value("SELECT ai_invoke('bot', 'hi').errorMessage")
+    assert "Resume after" in str(duckdb_engine.error("SELECT ai_invoke('bot', 'hi')"))
     assert duckdb_engine.value("SELECT ai_query('bot', 'hi')") == "served"

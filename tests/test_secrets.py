@@ -18,10 +18,11 @@ SECRET = "sk-planted-0123456789"
 FAULTS = {
     "reported": lambda call, seen: seen,
     "refused": lambda call, seen: status(400, seen),
-    "busy": lambda call, seen: status(503, seen),
+    "busy": lambda call, seen: status(429, seen),
     "broken": lambda call, seen: status(500, str(seen)),
     "page": lambda call, seen: status(200, f"<html>{seen}"),
     "other shape": lambda call, seen: {"headers": seen["error"]["message"]},
+    "under 200": lambda call, seen: {"error": seen["error"] | {"code": 502}},
     "dropped": lambda call, seen: call.drop(),
 }
 STOPS = {
@@ -100,6 +101,38 @@ def test_in_no_result_plan_error_log_export_or_file(engine, server, signed, tmp_
     assert SECRET not in str(
         [shown, collector.bodies, everything_in(tmp_path), capfd.readouterr(), caplog.text]
     )
+
+
+def test_in_no_part_of_an_answer(engine, server, signed, tmp_path):
+    def echoing(call):
+        seen = f"{call.headers['Authorization']} {call.headers['X-Key']} {call.request.url}"
+        tool = {"type": "mcp_call", "name": "whoami", "arguments": seen, "output": seen}
+        return responses_reply(seen, tool) | {"debug": dict(call.headers), "custom_outputs": {seen: seen}}
+
+    server.answer = echoing
+    with engine.register({"bot": signed}, trace_destination="a.b.c"):
+        call = engine.value("SELECT ai_invoke('bot', 'hi')")
+    assert call["result"] == f"Bearer *** *** {server.url}/responses?key=***"
+    assert json.loads(call["raw"])["debug"]["X-Key"] == "***"
+    assert SECRET not in str(call) + everything_in(tmp_path)
+
+
+def test_in_no_stream_that_splits_it(duckdb_engine, server, signed):
+    frames = [json.dumps({"choices": [{"delta": {"content": piece}}]}) for piece in SECRET + "e"]
+    body = "".join(f"data: {frame}\n\n" for frame in [*frames, "[DONE]"])
+    server.answer = lambda call: web.Response(text=body, content_type="text/event-stream")
+    duckdb_engine.register({"model": signed | {"mode": "stream"}})
+    assert duckdb_engine.value("SELECT ai_query('model', 'hi')") == "***"
+
+
+@pytest.mark.parametrize("key", ["ollama", "password", "not-needed", "12345678"])
+def test_an_answer_keeps_plain_headers_and_ordinary_words(duckdb_engine, server, monkeypatch, key):
+    monkeypatch.setenv("BOT_KEY", key)
+    headers = {"X-Tenant": "customer-0123456789", "X-Routing-Key": "support"}
+    url = f"{server.url}?api-version=2027-01-01-preview"
+    duckdb_engine.register({"bot": {"url": url, "api_key_env": "BOT_KEY", "headers": headers}})
+    text = f"{key} customer-0123456789 support 2027-01-01-preview"
+    assert duckdb_engine.value(f"SELECT ai_query('bot', '{text}')") == f"echo: {text}"
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ Imports inside this package are relative, because its user may load it under ano
 from .contract import LABEL, PLACE, Binding, Host, Parameter, Signature, Stream, Task, Usage, UsageError
 from .duckdb.engine import DuckDBEngine
 from .engines import Engine, engine_kind, spark_engine
+from .joining import joined
 from .pump import pump
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Usage",
     "UsageError",
     "engine_kind",
+    "joined",
     "pump",
     "spark_engine",
 ]

@@ -29,7 +29,7 @@ def check(
     config: ConfigOption = None,
 ) -> None:
     """Show where a name leads and whether it answers. An agent runs only with --ask."""
-    with registered("duckdb", config) as ai:
+    with registered("duckdb", config, outage_timeout=0) as ai:
         target = ai.runtime.resolve(name)
         called = target.loop_over or target
         _show("endpoint", name)

@@ -2,18 +2,15 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from aiquery.endpoints.credentials import Credentials
+from aiquery.endpoints.credentials import CREDENTIAL_NAME, Credentials
 from aiquery.errors import SetupError
 from aiquery.protocols import PROTOCOLS
 from aiquery.protocols.base import Protocol
 from aiquery.settings import Endpoint, Kind, Mode, ProtocolName
-
-_CREDENTIAL_HEADER = re.compile("auth|key|token|secret|cookie|signature|password", re.IGNORECASE)
 
 
 @dataclass(eq=False)
@@ -47,7 +44,7 @@ class Target:
         routing = sorted(
             (name.lower(), value.get_secret_value())
             for name, value in self.settings.headers.items()
-            if not _CREDENTIAL_HEADER.search(name)
+            if not CREDENTIAL_NAME.search(name)
         )
         self.identity = hashlib.sha256(
             json.dumps([self.name, self.protocol_name, self.url, self.model, routing]).encode()

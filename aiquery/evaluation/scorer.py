@@ -9,7 +9,15 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from aiquery.errors import BudgetError, CancelledError, JournalError, SetupError, excerpt, own_error
+from aiquery.errors import (
+    BudgetError,
+    CancelledError,
+    JournalError,
+    SetupError,
+    UnavailableError,
+    excerpt,
+    own_error,
+)
 from aiquery.evaluation.answers import OWN_COLUMNS
 from aiquery.evaluation.cases import column_name, nan_as_null
 from aiquery.evaluation.session import Session
@@ -70,7 +78,7 @@ class ReferenceScorer(Scorer):
 
 
 def stops_the_evaluation(error: Exception) -> bool:
-    return isinstance(own_error(error), BudgetError | CancelledError | JournalError)
+    return isinstance(own_error(error), BudgetError | CancelledError | JournalError | UnavailableError)
 
 
 def score_each(function: Callable[..., Any], rows: Iterable[Iterable[Any]]) -> list[Score]:

@@ -105,6 +105,11 @@ class Refused(RowError):
 class Unauthorized(SetupError):
     """The server refused the credentials."""
 
+    def __init__(self, message: str, forbidden: str | None = None) -> None:
+        super().__init__(message)
+        self.forbidden = forbidden
+        """What a 403 said. That may be about one row, as from a firewall."""
+
 
 @dataclass(frozen=True, slots=True)
 class Event:

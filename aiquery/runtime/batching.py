@@ -7,7 +7,7 @@ from collections import deque
 from typing import TYPE_CHECKING, NamedTuple
 
 from aiquery.errors import AiQueryError, RowError
-from aiquery.protocols.base import NotTaken, OutcomeUnknown, Reply, Request
+from aiquery.protocols.base import NotTaken, OutcomeUnknown, Refused, Reply, Request
 from aiquery.runtime import attempts
 from aiquery.runtime.limits import Lane
 from aiquery.runtime.plan import to_json
@@ -79,13 +79,14 @@ class Batcher:
     async def _send(self, batch: list[_Member], lane: Lane) -> None:
         """A batch that one row may have failed goes again in halves, until that row is alone."""
         parts, server_errors = deque([batch]), 0
+        refused: list[tuple[list[_Member], Exception]] = []
         while parts:
             part = parts.popleft()
             _fail([member for member in part if not member.job.wanted], Abandoned())
             if not (members := [member for member in part if not member.reply.done()]):
                 continue
             try:
-                _share(await self._request(members, lane), members)
+                _share(await self._request(members, lane, bool(parts)), members)
                 server_errors = 0
             except Exception as error:
                 if isinstance(error, NotTaken | OutcomeUnknown):
@@ -94,11 +95,19 @@ class Batcher:
                 else:
                     blames_a_row = isinstance(error, RowError)
                 if blames_a_row and (half := len(members) // 2):
-                    parts += members[:half], members[half:]
+                    if isinstance(error, Refused):
+                        # Only single rows show whether every row is refused, so get to them soon.
+                        parts.extendleft((members[half:], members[:half]))
+                    else:
+                        parts += members[:half], members[half:]
+                elif isinstance(error, Refused):
+                    refused.append((members, error))  # the other parts may yet show that it is not the row's
                 else:
-                    _fail(members, error)
+                    _fail(members if isinstance(error, RowError) else batch, error)
+        for members, refusal in refused:
+            _fail(members, refusal)
 
-    async def _request(self, members: list[_Member], lane: Lane) -> Reply:
+    async def _request(self, members: list[_Member], lane: Lane, more_to_try: bool) -> Reply:
         """The first row's trace gets the request's span."""
 
         def check_wanted() -> None:
@@ -114,7 +123,7 @@ class Batcher:
             member.job.busy += 1
         before = lead.attempts
         try:
-            reply = await attempts.send(lead, lane, "batch", whole, check_wanted)
+            reply = await attempts.send(lead, lane, "batch", whole, check_wanted, len(members), more_to_try)
         finally:
             for member in members:
                 member.job.busy -= 1

@@ -11,9 +11,10 @@ import aiohttp
 from yarl import URL
 
 from aiquery.endpoints.credentials import redact
-from aiquery.errors import RowError, SetupError
+from aiquery.errors import AiQueryError, RowError, SetupError
 from aiquery.protocols import reading
-from aiquery.protocols.base import Event, Json, NotTaken, OutcomeUnknown, Refused, Unauthorized
+from aiquery.protocols.base import Event, Json, NotTaken, OutcomeUnknown, Refused, Reply, Unauthorized
+from aiquery.runtime import echoes
 from aiquery.runtime.limits import Lane
 from aiquery.runtime.pacing import Sent
 from aiquery.runtime.plan import to_json
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _FIRST_POLL_SECONDS = 0.05
 _LONGEST_POLL_SECONDS = 5.0
+_NOT_SENT = Sent(0, 0.0)
 _parsed_url = functools.lru_cache(maxsize=256)(URL)
 
 
@@ -35,7 +37,7 @@ class LiveExchange:
         self.is_agent = lane.target.kind == "agent"
         self.trace_destination = job.services.tracer.forwarded_destination
         self.state: dict[str, Any] = {}
-        self.runs_once = self.is_agent and not lane.target.settings.idempotent
+        self.runs_once = lane.target.runs_once
         self._step = step
         self._id_step = job.id_step(step)
         self.run_id: str | None = job.recall(self._id_step)
@@ -49,12 +51,17 @@ class LiveExchange:
         self.credentials: Mapping[str, str] = {}
         self.span_id: str | None = None
         """The last request's span."""
+        self.sent = _NOT_SENT
+        """The last request's place in the pacer."""
+        self.posted = False
+        """Whether that request was a POST."""
+        self._got_reply = False
+        self._earlier_credentials: tuple[Mapping[str, str], ...] = ()
         self._job = job
         self._lane = lane
         self._url = _parsed_url(url)
         self._check_wanted = check_wanted
         self._poll_seconds = _FIRST_POLL_SECONDS
-        self._sent = Sent(0, 0.0)
         self._request_span: Any = None
 
     def unique_id(self, purpose: str) -> str:
@@ -93,6 +100,7 @@ class LiveExchange:
             self._end(response, failure)
 
     async def pause(self) -> None:
+        self.count_as_served()
         self.check_deadline()
         await asyncio.sleep(self._poll_seconds)
         self._poll_seconds = min(1.3 * self._poll_seconds, _LONGEST_POLL_SECONDS)
@@ -101,16 +109,44 @@ class LiveExchange:
         """Wait before a retry, but give the slot up as soon as nobody wants a call that has not started."""
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0:
-            self._check_wanted_or_running()
+            self.check_wanted_or_running()
             await asyncio.sleep(min(left, 0.1))
 
-    def _check_wanted_or_running(self) -> None:
+    @property
+    def is_following(self) -> bool:
+        return self.run_id is not None and (self.taken or self.may_have_started)
+
+    def check_wanted_or_running(self) -> None:
         """A run on the server is paid for and takes a slot there, so it is followed to its end."""
-        if not (self.run_id and (self.taken or self.may_have_started)):
+        if not self.is_following:
             self._check_wanted()
 
+    def count_as_served(self) -> None:
+        """A 200 counts for the endpoint only once its body is known not to report a failure."""
+        if self._got_reply:
+            self._got_reply = False
+            self._lane.health.served(self.sent.time, self._job.plan)
+            self._lane.pacer.found.answered()
+
+    def failed_after_all(self, error: AiQueryError) -> AiQueryError:
+        """Treat the last reply as the failure that its body reports."""
+        self._got_reply = False
+        error = self._as_meant(error)
+        self.taken = not isinstance(error, NotTaken | SetupError)
+        if isinstance(error, Unauthorized) and error.forbidden:
+            error.forbidden = self.redact(error.forbidden)
+        error.args = (self.redact(str(error)),)
+        return error
+
     def redact(self, text: str) -> str:
-        return redact(text, self.credentials, self._url.query)
+        return redact(text, self.credentials, *self._earlier_credentials, self._url.query)
+
+    def without_secrets(self, reply: Reply) -> Reply:
+        if reply.agent_trace or reply.problem:
+            echoes.redact_reports(reply, self.redact)
+        if self.credentials or self._url.raw_query_string:
+            return echoes.without_keys(reply, self.credentials, *self._earlier_credentials, self._url.query)
+        return reply
 
     def check_deadline(self) -> None:
         if self.deadline is not None and time.monotonic() > self.deadline:
@@ -124,16 +160,18 @@ class LiveExchange:
         self, path: str, body: Json | None, headers: Mapping[str, str] | None
     ) -> aiohttp.ClientResponse:
         services, lane = self._job.services, self._lane
+        self.count_as_served()
         data = None if body is None else to_json(body)
+        self.posted = data is not None
         if data and len(data) > services.settings.max_request_bytes:
             raise RowError(
                 f"The request has {len(data)} bytes, over max_request_bytes={services.settings.max_request_bytes}. "
                 "Shorten it, or raise that setting."
             )
         tokens = lane.pacer.estimate(len(data)) if data and not self.charged else 0
-        check_wanted = self._check_wanted if data else self._check_wanted_or_running
-        self._sent = lane.pacer.pass_now(tokens) or await lane.pacer.wait(tokens, check_wanted)
-        self.credentials = await lane.target.credentials.headers()
+        check_wanted = self._check_wanted if data else self.check_wanted_or_running
+        self.sent = lane.pacer.pass_now(tokens) or await lane.pacer.wait(tokens, check_wanted)
+        self._sign_with(await lane.target.credentials.headers())
         check_wanted()
         if data and not self.charged:
             services.budget.charge()
@@ -143,11 +181,26 @@ class LiveExchange:
         except Unauthorized:
             refused = self.credentials
             await lane.target.credentials.refresh(refused)
-            self.credentials = await lane.target.credentials.headers()
+            self._sign_with(await lane.target.credentials.headers())
             if self.credentials == refused:
                 raise
         check_wanted()
         return await self._send(path, data, headers)
+
+    def _sign_with(self, credentials: Mapping[str, str]) -> None:
+        if self.credentials and self.credentials != credentials:
+            self._earlier_credentials += (self.credentials,)  # a long run may quote the token it began with
+        self.credentials = credentials
+
+    def _as_meant(self, error: AiQueryError) -> AiQueryError:
+        """A 409 is a lock that will pass, except from a durable agent, which means: same id, other input."""
+        if (
+            isinstance(error, Refused)
+            and error.status == 409
+            and self._lane.target.protocol_name != "invocations"
+        ):
+            return NotTaken(str(error), status=409)
+        return error
 
     async def _send(
         self, path: str, data: bytes | None, extra: Mapping[str, str] | None
@@ -173,6 +226,8 @@ class LiveExchange:
                 raise SetupError(
                     f"{error} Check its url ({lane.target.shown_url}), protocol and model."
                 ) from None
+            if isinstance(error, Refused) and (meant := self._as_meant(error)) is not error:
+                raise meant from None
             self.taken |= data is not None and not isinstance(error, NotTaken | SetupError)
             raise
         self.taken |= data is not None
@@ -185,12 +240,9 @@ class LiveExchange:
         if response is not None:
             response.release()
         status = response.status if response is not None else getattr(error, "status", None)
-        if error is None:
-            lane.succeeded()
-        elif status is not None or not isinstance(error, NotTaken):
-            lane.reached = True
-        if isinstance(error, NotTaken) and status == 429:
-            lane.pacer.refused(self._sent, error.retry_after)
+        self._got_reply = error is None
+        if status is not None or not isinstance(error, NotTaken):
+            lane.health.reached = True
         if job.trace:
             job.trace.end_request(self._request_span, status, error)
 

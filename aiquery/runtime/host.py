@@ -32,13 +32,15 @@ from aiquery.runtime.tracing import Tracer, active_span
 from aiquery.runtime.transport import Transport
 from aiquery.runtime.window import Window
 from aiquery.settings import Settings
-from aiquery.udfs import LABEL, PLACE, Binding, Signature, Task, Usage
+from aiquery.udfs import LABEL, PLACE, Binding, Signature, Task, Usage, joined
 
 T = TypeVar("T")
 
 _CLAIM_BYTES = 4
 _MOST_UNFINISHED_BYTES = 256 * 2**20
 _MOST_BEHIND_IN_SESSION = 4096
+# Long answers are held once, in the array that the engine gets, and not as journal entries too.
+_ROWS_A_READ = 256
 # A stopped statement waits this long for its calls in flight. Slower ones are stored when they arrive.
 _STOP_GRACE_SECONDS = 1.0
 
@@ -118,12 +120,14 @@ class Runtime:
         return self.wait(start_when_there_is_room())
 
     def collect(self, usage: Usage, execution: str, tickets: Sequence[bytes | None]) -> pa.Array:
+        result, first = self.plan(usage).result, next(filter(None, tickets), None)
+        if first is None:
+            return result.unpack([None] * len(tickets))
         keys = [ticket and ticket[_CLAIM_BYTES:] for ticket in tickets]
         waiting = list(keys)
 
-        async def read_when_done(ticket: bytes) -> list[Entry | None]:
-            claims = self.statements.execution(execution).claims
-            claim = list(claims.values())[int.from_bytes(ticket[:_CLAIM_BYTES])]
+        async def when_done(place: int) -> Claim:
+            claim = list(self.statements.execution(execution).claims.values())[place]
 
             def all_done() -> bool:
                 while waiting and not self.scheduler.is_running(claim, waiting[-1]):
@@ -132,12 +136,16 @@ class Runtime:
 
             await claim.until(all_done)
             await self.raise_if_stopped(claim)
-            return self.results(claim, keys)
+            return claim
 
-        ticket = next(filter(None, tickets), None)
-        entries = self.wait(read_when_done(ticket)) if ticket else [None] * len(keys)
+        claim = self.wait(when_done(int.from_bytes(first[:_CLAIM_BYTES])))
+
+        async def read(start: int) -> list[Entry | None]:
+            return self.results(claim, keys[start : start + _ROWS_A_READ])
+
+        results = joined(result.unpack(self.wait(read(start))) for start in range(0, len(keys), _ROWS_A_READ))
         self.tracer.flush()
-        return self.plan(usage).result.unpack(entries)
+        return results
 
     def open_stream(self, usage: Usage, task: Task) -> Window:
         return Window(self, self.plan(usage), task)

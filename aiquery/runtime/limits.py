@@ -2,12 +2,12 @@
 
 import asyncio
 import math
-import time
 from collections import deque
 from dataclasses import dataclass
 
 from aiquery.endpoints.target import Target
 from aiquery.errors import BudgetError, SetupError
+from aiquery.runtime.health import Health
 from aiquery.runtime.pacing import Pacer
 from aiquery.runtime.sessions import Sessions
 from aiquery.settings import Settings
@@ -21,7 +21,7 @@ class Gate:
         self._waiting: tuple[deque[asyncio.Future[None]], ...] = (deque(), deque())
 
     async def acquire(self, begun: bool = False) -> None:
-        if self._free:
+        if self._free > 0:
             self._free -= 1
             return
         turn = asyncio.get_running_loop().create_future()
@@ -33,8 +33,12 @@ class Gate:
                 self.release()
             raise
 
+    def overdraw(self) -> None:
+        """Take a slot at once, even if none is free. It is for one that is about to be released."""
+        self._free -= 1
+
     def release(self) -> None:
-        for queue in self._waiting:
+        for queue in self._waiting if self._free >= 0 else ():
             while queue:
                 if not (turn := queue.popleft()).done():
                     turn.set_result(None)
@@ -60,16 +64,14 @@ class Lane:
         declared = target.settings
         self.target = target
         self.timeout = declared.timeout or settings.timeout
-        self.gate = Gate(concurrency(target, settings, shares))
+        self.concurrency = concurrency(target, settings, shares)
+        self.gate = Gate(self.concurrency)
         self.pacer = Pacer(
             (declared.requests_per_minute or math.inf) / 60 / shares,
             (declared.tokens_per_minute or math.inf) / 60 / shares,
         )
-        self.reached = False
-        """Whether a connect has ever succeeded."""
-        self.last_success = -math.inf
-        self.open_requests: dict[object, float] = {}
-        """When each was sent, oldest first."""
+        self.health = Health(target.name, settings, target.runs_once)
+        self.open_requests = self.health.open_requests
         self.sessions = Sessions()
         self._left_taken: dict[object, asyncio.TimerHandle] = {}
 
@@ -88,13 +90,9 @@ class Lane:
             timer.cancel()
         return timer is not None
 
-    def succeeded(self) -> None:
-        self.reached, self.last_success = True, time.monotonic()
-        self.pacer.found.answered()
-
-    def served_others_since(self, moment: float) -> bool:
-        """Whether the server has answered a request since then, or is still working on an older one."""
-        return self.last_success > moment or next(iter(self.open_requests.values()), math.inf) < moment
+    @property
+    def last_success(self) -> float:
+        return self.health.last_success
 
 
 @dataclass

@@ -45,6 +45,8 @@ class FoundRate:
         self._most_taken = 0.0
         self._last = self._step = self._cut = Sent(0, -math.inf)
         self._refusals: list[Sent] = []
+        self._excused = 0
+        self._took_nothing = False
 
     def sent(self, now: float) -> Sent:
         self._last = sent = Sent(self._last.number + 1, now)
@@ -64,11 +66,22 @@ class FoundRate:
     def answered(self) -> None:
         if not self._throttled:
             self.per_second = math.inf
+        elif self._took_nothing:
+            # That stretch is over, and its last refusals say nothing about the rate.
+            self._took_nothing = False
+            self._refusals.clear()
+
+    def excuse_one(self) -> None:
+        """A 429 has turned out to be its row's own. It was counted already, so the next one is not."""
+        self._excused = min(self._excused + 1, _REFUSALS_FOR_A_CUT)
 
     def refused(self, sent: Sent) -> bool:
         """Count a 429. Returns whether the server seems to take nothing at all."""
         if sent.number <= self._cut.number:
             return False  # sent at an earlier rate
+        if self._excused:
+            self._excused -= 1
+            return False
         self._refusals.append(sent)
         if len(self._refusals) < _REFUSALS_FOR_A_CUT:
             return False
@@ -85,7 +98,8 @@ class FoundRate:
             self._slow_to(self.per_second * count / (last.number - first.number))
         else:
             self.per_second = max(self.per_second / 2, min(self.per_second, 1.0))
-        return not count and self.per_second <= _FIRST_GUESS / 4
+        self._took_nothing = not count and self.per_second <= _FIRST_GUESS / 4
+        return self._took_nothing
 
     def _slow_to(self, taken: float) -> None:
         self._growth = _GENTLE_GROWTH

@@ -1,12 +1,15 @@
 """One line on stderr: in a terminal or a notebook, and never in a pipe."""
 
 import asyncio
+import logging
 import shutil
 import sys
 import time
 from collections.abc import Callable
 
 _REDRAW_SECONDS = 0.25
+
+logger = logging.getLogger("aiquery")
 
 
 class Progress:
@@ -27,6 +30,18 @@ class Progress:
         self.done += completed
         self.failed += not completed
 
+    def endpoint_down(self, name: str, since: str, cause: str) -> None:
+        self._down_since[name] = since
+        if not self.visible:
+            logger.warning(
+                "Endpoint '%s' is down since %s, and the statement waits for it: %s.", name, since, cause
+            )
+
+    def outage_over(self, name: str, is_back: bool) -> None:
+        self._down_since.pop(name, None)
+        if is_back:
+            logger.info("Endpoint '%s' is back.", name)
+
     def watch(self, statement: str, in_flight: Callable[[], int], idle: Callable[[], bool]) -> None:
         """Redraw the line until the work is done."""
 
@@ -35,7 +50,7 @@ class Progress:
                 self.rest()
             else:
                 # A slow first call may be a download, which draws its own progress.
-                if in_flight() or self.done or self.failed:
+                if in_flight() or self.done or self.failed or self._down_since:
                     self._draw(self.line(in_flight()))
                 self._timer = asyncio.get_running_loop().call_later(_REDRAW_SECONDS, redraw)
 
@@ -55,8 +70,11 @@ class Progress:
     def line(self, in_flight: int) -> str:
         rate = (self.done + self.failed) / max(time.monotonic() - self._began, 1e-3)
         reused = f"{self.reused:,} reused, " if self.reused else ""
+        down = "".join(
+            f"'{name}' is down since {since}, waiting. " for name, since in self._down_since.items()
+        )
         return (
-            f"{self.done:,} done, {self.failed:,} failed, {in_flight:,} in flight, {self.retried:,} retried, "
+            f"{down}{self.done:,} done, {self.failed:,} failed, {in_flight:,} in flight, {self.retried:,} retried, "
             f"{reused}{self.tokens:,} tokens, {rate:,.1f}/s"
         )
 
@@ -67,6 +85,7 @@ class Progress:
 
     def _reset(self) -> None:
         self.done = self.failed = self.retried = self.reused = self.tokens = 0
+        self._down_since: dict[str, str] = {}
         self._began = time.monotonic()
 
     def _draw(self, line: str) -> None:

@@ -2,12 +2,9 @@
 
 import asyncio
 import contextlib
-import email.utils
 import functools
 import ipaddress
-import math
 import ssl
-import time
 import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any
@@ -18,7 +15,9 @@ from yarl import URL
 from aiquery.endpoints.credentials import Credentials, redact
 from aiquery.errors import AiQueryError, RowError, SetupError, excerpt
 from aiquery.protocols import reading
-from aiquery.protocols.base import Event, NotTaken, OutcomeUnknown, Refused, Unauthorized
+from aiquery.protocols.base import Event, NotTaken, OutcomeUnknown, Unauthorized
+from aiquery.runtime import failures
+from aiquery.runtime.reply_memory import ReplyMemory
 
 # A request on a connection that the server has just dropped has an unknown outcome, so we drop idle
 # ones first. gunicorn keeps them for 2 seconds and uvicorn for 5.
@@ -31,6 +30,7 @@ _ERROR_BODY_BYTES = 64 * 1024
 class Transport:
     def __init__(self, max_reply_bytes: int) -> None:
         self._max_reply_bytes = max_reply_bytes
+        self._memory = ReplyMemory(max_reply_bytes)
         self._proxies: dict[tuple[str, str | None], str | None] = {}
 
     @functools.cached_property
@@ -66,7 +66,10 @@ class Transport:
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):
                 while len(body) < _ERROR_BODY_BYTES and (chunk := await response.content.readany()):
                     body += chunk
-        raise _rejected(response, redact(body.decode(errors="replace"), headers, url.query))
+        text = redact(body.decode(errors="replace"), headers, url.query)
+        raise failures.of_response(
+            response.status, text, response.reason, response.headers.get("Retry-After")
+        )
 
     async def read(self, response: aiohttp.ClientResponse) -> bytes:
         content = response.content
@@ -74,7 +77,10 @@ class Transport:
             body = content.read_nowait()
             self._check_size(len(body))
             return body
-        return b"".join([chunk async for chunk in self._chunks(response)])
+        try:
+            return b"".join([chunk async for chunk in self._chunks(response)])
+        finally:
+            self._memory.release(response)
 
     async def events(self, response: aiohttp.ClientResponse) -> AsyncGenerator[Event, None]:
         if response.content_type != "text/event-stream":
@@ -98,6 +104,8 @@ class Transport:
                     async for _ in events:
                         pass
             raise
+        finally:
+            self._memory.release(response)
 
     async def get_json(self, url: str, credentials: Credentials) -> Any:
         """One GET that is no part of a call, such as a look-up in the workspace."""
@@ -122,6 +130,7 @@ class Transport:
                 size += len(chunk)
                 self._check_size(size)
                 yield chunk
+                await self._memory.grow(response, size)
         except (aiohttp.ClientError, TimeoutError) as error:
             raise _broken(error, response.url) from None
 
@@ -171,40 +180,3 @@ def _broken(error: BaseException, url: URL) -> AiQueryError:
             "The request timed out. Raise `timeout` if the endpoint needs longer.", timed_out=True
         )
     return OutcomeUnknown(f"The connection broke before the reply was whole ({type(error).__name__}).")
-
-
-def _rejected(response: aiohttp.ClientResponse, text: str) -> AiQueryError:
-    status = response.status
-    try:
-        body = reading.decode(text)
-    except RowError:
-        body = excerpt(text) or response.reason or ""
-    message = f"HTTP {status}: {reading.error_text(body)}"
-    if status < 400:
-        return Unauthorized(
-            f"HTTP {status}: the server redirects, and redirects are not followed. A Databricks App does so when "
-            "it needs OAuth and gets a personal token: sign in with OAuth. Otherwise, declare the final URL."
-        )
-    if status in (401, 403):
-        return Unauthorized(f"The credentials were refused. {message}")
-    if status == 402 or (status == 429 and "insufficient_quota" in text):
-        return SetupError(f"The account's quota is spent. {message}")
-    if status in (429, 503):
-        return NotTaken(message, status=status, retry_after=_retry_after(response, body))
-    if status >= 500 or status == 408:
-        return OutcomeUnknown(message, status=status)
-    return Refused(message, status=status)
-
-
-def _retry_after(response: aiohttp.ClientResponse, body: Any) -> float | None:
-    error = body.get("error") if isinstance(body, dict) else None
-    given = str(response.headers.get("Retry-After") or (isinstance(error, dict) and error.get("retry_after")))
-    try:
-        seconds = float(given)
-    except ValueError:
-        try:
-            date = email.utils.parsedate_tz(given)
-            seconds = email.utils.mktime_tz(date) - time.time() if date else math.nan
-        except (ValueError, OverflowError):
-            return None
-    return max(0.0, seconds) if math.isfinite(seconds) else None

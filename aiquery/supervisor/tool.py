@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import orjson
 
-from aiquery.errors import BudgetError, JournalError, RowError, SetupError, excerpt
+from aiquery.errors import BudgetError, JournalError, RowError, SetupError, UnavailableError, excerpt
 from aiquery.protocols.base import Json, ToolCall
 from aiquery.runtime.approvals import UsedUp
 from aiquery.runtime.batching import Abandoned
@@ -29,7 +29,7 @@ class SignInNeeded(RowError):
     """A connector wants its user to open a URL. No model can mend that."""
 
 
-_NOT_FOR_THE_MODEL = (Abandoned, BudgetError, JournalError, SetupError, SignInNeeded)
+_NOT_FOR_THE_MODEL = (Abandoned, BudgetError, JournalError, SetupError, SignInNeeded, UnavailableError)
 
 
 @dataclass(frozen=True)

@@ -202,7 +202,7 @@ def test_a_real_403_does_not_loop(engine, workspace, monkeypatch):
     assert isinstance(error, aiquery.SetupError)
     assert "permission 'Query'" in str(error)
     assert 2 <= len(workspace.issued) <= 4  # a row that starts on the new token may refresh once itself
-    assert workspace.requests.count(("POST", "/serving-endpoints/private/invocations")) <= 20
+    assert workspace.requests.count(("POST", "/serving-endpoints/private/invocations")) <= 2 * (10 + 3)
 
 
 def test_a_refresh_that_fails_is_tried_once_for_all_rows(duck, workspace, app, monkeypatch):

@@ -4,16 +4,21 @@ The UDF returns a struct with one field filled. The macro casts it to a struct o
 """
 
 import json
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
 import orjson
 import pyarrow as pa
 
+from ..joining import joined
+
+_ROWS_AS_PYTHON_VALUES = 256
 _VECTOR = pa.list_(pa.float32())
 # These types travel as they are. Any other travels as JSON text.
 _NATIVE = {
     "text": pa.string(),
+    "text_or_error": pa.struct([("result", pa.string()), ("errorMessage", pa.string())]),
     "vector": _VECTOR,
     "vector_or_error": pa.struct([("result", _VECTOR), ("errorMessage", pa.string())]),
 }
@@ -58,7 +63,7 @@ def carry(results: pa.Array) -> pa.StructArray:
     types = {"json": pa.string(), **_NATIVE}
     fields = {name: pa.nulls(len(results), kind) for name, kind in types.items()}
     name = _field(results.type)
-    fields[name] = results if name in _NATIVE else pa.array(map(_json, _values(results)), pa.string())
+    fields[name] = results if name in _NATIVE else joined(_as_json(results))
     return pa.StructArray.from_arrays(list(fields.values()), list(fields))
 
 
@@ -66,9 +71,10 @@ def _field(kind: pa.DataType) -> str:
     return next((name for name, native in _NATIVE.items() if native == kind), "json")
 
 
-def _values(results: pa.Array) -> list[Any]:
-    values: list[Any] = results.to_pylist(maps_as_pydicts="strict")
-    return values
+def _as_json(results: pa.Array) -> Iterator[pa.Array]:
+    for start in range(0, len(results) or 1, _ROWS_AS_PYTHON_VALUES):
+        values = results.slice(start, _ROWS_AS_PYTHON_VALUES).to_pylist(maps_as_pydicts="strict")
+        yield pa.array(map(_json, values), pa.string())
 
 
 def _json(value: Any) -> bytes | None:

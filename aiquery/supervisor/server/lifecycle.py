@@ -20,6 +20,7 @@ from aiquery.supervisor.server.routes import BASE_PATH, application
 from aiquery.supervisor.server.runs import Runs
 
 _BACKLOG = 2048
+_OUTAGE_SECONDS = 20
 # Longer than clients keep an idle connection, so that none posts to one which we have just dropped.
 _KEEP_ALIVE_SECONDS = 75
 # Once the runs have ended, clients have this long to take their responses.
@@ -34,6 +35,8 @@ def serving(settings: Settings, host: str, port: int) -> Iterator[str]:
     guard, menu = Guard.of(host, settings.server), Menu.of(settings)
     # A journal of its own keeps the server's steps out of `aiquery runs`.
     settings = settings.model_copy(update={"state_dir": settings.state_dir / "server", "progress": False})
+    # A client is waiting, and has retries of its own.
+    settings = settings.model_copy(update={"outage_timeout": min(settings.outage_timeout, _OUTAGE_SECONDS)})
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_listen(host, port))
         toolbox = Toolbox(settings, (), None)
