@@ -197,8 +197,9 @@ def test_a_failure_is_as_stable_as_an_answer(engine, server, endpoint):
 def test_a_new_statement_calls_again(engine, server, endpoint):
     server.answer = numbered
     engine.register()
-    frame = engine.connection.sql(f"SELECT ai_query('{endpoint}', 'hi') AS r")
-    assert [engine.value(frame.select("r")), engine.value(frame.select("r"))] == ["hi #0", "hi #1"]
+    query = f"SELECT ai_query('{endpoint}', 'hi')"
+    answers = [engine.value(run(query)) for run in (engine.connection.sql, engine.ai.sql) for _ in range(2)]
+    assert answers == [f"hi #{n}" for n in range(4)]
 
 
 def test_a_limit_bounds_the_calls(engine, server):

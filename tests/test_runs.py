@@ -32,7 +32,7 @@ def test_a_named_run_pays_once_across_statements_and_registrations(engine, serve
         first = engine.rows(query)
         assert run.reused == 0
         engine.connection.sql(query).show()
-        assert engine.value(f"SELECT count(r) FROM ({query})") == 50
+        assert engine.rows(engine.ai.sql(query)) == first
         frame, file = engine.connection.sql(query), str(engine.folder / "written")
         frame.write.parquet(file) if engine.name == "spark" else frame.write_parquet(file)
         assert sorted(tuple(row.values()) for row in pq.read_table(file).to_pylist()) == sorted(first)
@@ -52,9 +52,8 @@ def test_a_run_resumes_under_another_partitioning(engine, server):
         first = engine.rows(QUERY)
         engine.questions(60, distinct=7, partitions=5)
         assert sorted(engine.rows(QUERY)) == sorted(first)
-        shuffled = (
-            "/*+ REPARTITION(3) */ * FROM t" if engine.name == "spark" else "* FROM t ORDER BY hash(id)"
-        )
+    shuffled = "/*+ REPARTITION(3) */ * FROM t" if engine.name == "spark" else "* FROM t ORDER BY hash(id)"
+    with engine.ai.run("samples"):
         assert sorted(engine.rows(f"SELECT q, ai_query('bot', q) FROM (SELECT {shuffled})")) == sorted(first)
     assert server.count == len(set(first)) == 60
 
@@ -85,16 +84,26 @@ def test_a_failed_statement_resumes_by_the_name_in_its_error(engine, server):
 
 
 @pytest.mark.parametrize("engine_name", ["duckdb", "spark"])
-def test_a_crash_repeats_only_the_calls_in_flight(tmp_path, server, engine_name):
+def test_a_crash_leaves_only_the_calls_in_flight_unknown(tmp_path, server, engine_name):
     server.delay = 0.005
-    in_a_run = "with ai.run('big'): result = fetch(con.sql(query))"
+    in_a_run = "with ai.run('big', retry_unknown=again): result = fetch(con.sql(query))"
     with registered_child(tmp_path, server, engine_name) as child:
-        child.start(in_a_run, query=BIG_QUERY)
+        child.start(in_a_run, query=BIG_QUERY, again=False)
         server.wait_for(2500)
     assert server.count < 5000
     with registered_child(tmp_path, server) as child:
-        assert child.run(in_a_run, query=BIG_QUERY) == [[i, f"echo: q{i}"] for i in range(5000)]
-    assert server.count <= 5000 + 32
+        with pytest.raises(ChildFailed, match=r"outcome is unknown.*ai\.run\('big'\).*retry_unknown=True"):
+            child.run(in_a_run, query=BIG_QUERY, again=False)
+        rows = child.run(
+            in_a_run, query=BIG_QUERY.replace("id) FROM", "id, failOnError => false) FROM"), again=False
+        )
+        unknown = [i for i, r in rows if r["result"] != f"echo: q{i}"]
+        assert 0 < len(unknown) <= 32
+        assert all("outcome is unknown" in rows[i][1]["errorMessage"] for i in unknown)
+        assert len(set(server.texts)) == server.count
+        sent = server.count
+        assert child.run(in_a_run, query=BIG_QUERY, again=True) == [[i, f"echo: q{i}"] for i in range(5000)]
+    assert server.count == sent + len(unknown)
 
 
 @pytest.mark.parametrize("engine_name", ["duckdb", "spark"])
@@ -236,7 +245,8 @@ def test_only_generated_runs_expire(duckdb_engine, server, tmp_path):
     journal.execute("UPDATE runs SET updated = updated - 8 * 24 * 3600")
     duckdb_engine.register()
     duckdb_engine.value("SELECT ai_query('bot', 'new')")
-    assert journal.execute("SELECT value FROM entries").fetchall() == [(b"echo: named",), (b"echo: new",)]
+    answers = journal.execute("SELECT value FROM entries WHERE name = ''")
+    assert answers.fetchall() == [(b"echo: named",), (b"echo: new",)]
     journal.close()
 
 

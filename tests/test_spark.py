@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.flight as flight
 import pydantic
 import pytest
-from aiquery.udfs.spark.places import Place
+from aiquery.udfs.spark.calls import Source
 from aiquery.udfs.spark.relay import RelayAddress, RelayError, RelayStream
 from chispa import assert_df_equality
 from pyspark.errors import AnalysisException
@@ -113,6 +113,7 @@ def test_equal_calls_in_separate_branches_get_their_own_samples(engine, spark, s
     for frame in [
         asked(table).distinct().union(asked(table).distinct()),
         asked(table).union(asked(other)).coalesce(1),
+        asked(table).union(asked(table)).coalesce(1),
     ]:
         assert len({row.r for row in frame.collect()}) == 8
 
@@ -123,16 +124,21 @@ def test_a_string_for_the_row_key_names_a_column(engine, spark, server):
     assert server.count == 4
 
 
-def test_sorting_skewed_partitions_calls_each_row_once(engine, spark, server):
+@pytest.mark.parametrize("planned", [False, True])
+def test_sorting_skewed_partitions_calls_each_row_once(engine, spark, server, planned):
     """Spark samples a large partition again, under another number."""
-    frame = spark.range(0, 4000, 1, 8).where("id >= 3500").selectExpr("ai_query('bot', 'q' || id) AS r")
-    assert len(engine.column(frame.orderBy("r"))) == server.count == 500
+    query = """SELECT ai_query('bot', if(id % 2000 = 0, 'hello', 'q' || id)) a FROM range(0, 64000, 1, 32)
+        WHERE id >= 62000 OR id % 2000 = 0 ORDER BY a"""
+    server.answer = numbered
+    run = engine.ai.sql if planned else spark.sql
+    assert len(set(engine.column(run(query)))) == server.count == 2031
 
 
 def test_partitions_that_are_read_one_by_one_get_their_own_samples(engine, spark, server):
     server.answer = numbered
     frame = spark.range(0, 8, 1, 4).selectExpr("ai_query('bot', 'same')")
-    assert len(set(frame.take(8))) == len(set(frame.toLocalIterator())) == 8
+    assert set(frame.take(8)) == set(frame.toLocalIterator())
+    assert len(set(frame.take(8))) == server.count == 8
 
 
 def test_a_cancelled_job_stops_new_requests(engine, spark, server):
@@ -181,28 +187,33 @@ def test_close_restores_the_settings(spark_engine, spark):
     spark.conf.unset(key)
 
 
+def source(call):
+    return Source("7", None, None, 10**6, call, call, False, False, 0)
+
+
 def test_the_relay_refuses_a_caller_without_the_secret(engine, server):
     address = engine.ai.engine._placement.address
     assert address.uri.startswith("grpc://127.0.0.1:")
     with flight.FlightClient(address.uri) as client, pytest.raises(flight.FlightUnauthenticatedError):
         client.list_actions()
     usage = Usage("ai_query", '{"endpoint": "bot"}', ("request",))
-    stream = RelayStream(RelayAddress(address.uri, "guess", None), usage, Place("1", "1", "1", 1, 1, 1, "1"))
+    stream = RelayStream(RelayAddress(address.uri, "guess", None), usage, source(1))
     with pytest.raises(RelayError):
         stream.exchange(pa.record_batch({"request": ["hi"]}), last=True)
     stream.close()
     assert server.count == 0
 
 
-def test_a_speculative_task_shares_the_calls_in_flight(engine, server):
+def test_a_speculative_task_shares_the_calls_in_flight(engine, spark, server):
     """Spark speculates only onto another host, so the two attempts are played here as its workers would."""
 
     def attempt(number):
-        place = Place("7", "site", "instance", 1, 0, number, "first")
-        stream = RelayStream(engine.ai.engine._placement.address, usage, place)
-        return pa.concat_arrays(
-            list(pump(stream, [pa.record_batch({"request": ["same"] * 100})]))
-        ).to_pylist()
+        stream = RelayStream(engine.ai.engine._placement.address, usage, source(call))
+        rows = pa.record_batch({"request": ["same"] * 100, "_place": range(100)})
+        return pa.concat_arrays(list(pump(stream, [rows]))).to_pylist()
+
+    plan = spark.sql("SELECT ai_query('bot', q) FROM t")._jdf.queryExecution().analyzed()
+    call = plan.expressions().head().child().resultId().id()
 
     server.answer, server.delay = numbered, 0.3
     usage = Usage("ai_query", '{"endpoint": "bot"}', ("request",))

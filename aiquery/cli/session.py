@@ -27,7 +27,12 @@ TraceOption = Annotated[str | None, typer.Option(help="Trace every call into cat
 
 @contextlib.contextmanager
 def registered(
-    engine: str, config: Path | None, run: str | None = None, trace: str | None = None, **overrides: Any
+    engine: str,
+    config: Path | None,
+    run: str | None = None,
+    trace: str | None = None,
+    retry_unknown: bool = False,
+    **overrides: Any,
 ) -> Iterator["Registration"]:
     """A new connection with the SQL functions, inside the named run if there is one."""
     from aiquery.registration import register
@@ -38,7 +43,7 @@ def registered(
     with contextlib.ExitStack() as stack:
         connection = stack.enter_context(_spark() if engine == "spark" else _duckdb())
         ai = stack.enter_context(register(connection, config=config, **overrides))
-        named = None if run is None else stack.enter_context(ai.run(run))
+        named = None if run is None else stack.enter_context(ai.run(run, retry_unknown=retry_unknown))
         try:
             yield ai
         except (Exception, KeyboardInterrupt) as error:

@@ -34,6 +34,12 @@ def sql(
         typer.Option("--output", "-o", help="Write the last result to a .parquet, .csv or .jsonl file."),
     ] = None,
     run: RunOption = None,
+    retry_unknown: Annotated[
+        bool,
+        typer.Option(
+            "--retry-unknown", help="Also send an agent the run's rows that it may have run already."
+        ),
+    ] = False,
     trace: TraceOption = None,
     explain: Annotated[
         bool, typer.Option("--explain", help="Show the planned SQL, and send nothing.")
@@ -46,12 +52,14 @@ def sql(
 
     if (query is None) == (file is None):
         raise SetupError("Give the SQL either as an argument or with -f FILE.")
+    if retry_unknown and run is None:
+        raise SetupError("--retry-unknown resumes a run. Name it with --run.")
     statements = split_statements(read_text(file) if file else query or "", engine)
     if explain or dry_run:
         return preview(statements, engine, config, run, explain, dry_run)
     if output:
         results.check_writable(output)
-    with registered(engine, config, run, trace) as ai:
+    with registered(engine, config, run, trace, retry_unknown) as ai:
         for number, statement in enumerate(statements, 1):
             relation = results.as_relation(ai.sql(statement))
             if output and number == len(statements):

@@ -178,8 +178,13 @@ class Job:
 
     async def sending(self, step: str) -> None:
         """Journal that a request which must not run twice is about to leave. A crash then leaves it in doubt."""
-        if not self.is_in_doubt(step):
+        if self.is_in_doubt(step):
+            return
+        try:
             await self.note(f"{step}/sent/{self._times_sent(step)}", True)
+        except BaseException:  # such as a full disk, after which the note is still written
+            self.if_not_answered += self._settled(step)
+            raise
 
     async def not_taken(self, step: str) -> None:
         """The request of `sending` has not run, so a resume may send it."""

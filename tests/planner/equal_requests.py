@@ -65,7 +65,9 @@ class EqualRequests:
         self.branches.append(Branch(CHEAP[cheap], wants_success, tuple(map(CHEAP.get, shown))))
         where = " AND ".join(self.random.sample([cheap, condition], 2))
         table = f"(SELECT id, q, {self.call()} AS r FROM t) t" if is_written_once else "t"
-        return f"SELECT {len(self.branches) - 1} AS branch, id, q, {a} AS a, {b} AS b FROM {table} WHERE {where}"
+        return (
+            f"SELECT {len(self.branches) - 1} AS branch, id, q, {a} AS a, {b} AS b FROM {table} WHERE {where}"
+        )
 
     def rows(self):
         sql = self.select() if self.pick(1, 1, 0) else f"{self.select()} UNION ALL {self.select()}"

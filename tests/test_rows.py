@@ -1,0 +1,127 @@
+"""A row is right, or the statement is refused. `ai.sql` is never refused."""
+
+import pytest
+
+from tests.servers.counting import status
+
+CALL = "ai_query('bot', q)"
+TRIED = "ai_query('bot', q, failOnError => false)"
+
+
+@pytest.fixture(autouse=True)
+def _own_answers(server):
+    server.answer = lambda call: f"{call.text} #{call.number}"
+
+
+@pytest.fixture(params=["plain", "planned"])
+def run(request, engine):
+    ai = engine.register()
+    return ai.sql if request.param == "planned" else engine.connection.sql
+
+
+@pytest.fixture(params=["plain", "planned"])
+def run_on_duckdb(request, duckdb_engine):
+    ai = duckdb_engine.register()
+    return ai.sql if request.param == "planned" else duckdb_engine.connection.sql
+
+
+def rows_or_refusal(engine, run, query):
+    """None where plain SQL on DuckDB is refused."""
+    try:
+        return engine.rows(run(query))
+    except Exception as error:
+        assert engine.name == "duckdb" and run != engine.ai.sql
+        assert "Run the query through ai.sql, or give the call a rowKey" in str(error)
+        return None
+
+
+def test_a_filter_on_the_call_lets_no_failed_row_through(engine, server, run):
+    server.answer = lambda call: status(400) if call.number % 10 < 3 else f"#{call.number}"
+    engine.questions(200, distinct=5)
+    rows = rows_or_refusal(engine, run, f"SELECT {TRIED}.result FROM t WHERE {TRIED}.errorMessage IS NULL")
+    assert rows is None or (len(set(rows)), rows.count((None,))) == (140, 0)
+    assert server.count == 200
+
+
+def test_two_branches_do_not_share_a_sample(engine, server, run):
+    engine.questions(12, distinct=3)
+    rows = rows_or_refusal(engine, run, f"SELECT CASE WHEN id < 6 THEN {CALL} ELSE lower({CALL}) END FROM t")
+    assert rows is None or len(set(rows)) == server.count == 12
+
+
+@pytest.mark.parametrize("distinct", [20, 4])
+def test_a_call_written_twice_in_a_view_is_one_call(engine, server, run, distinct):
+    engine.questions(20, distinct)
+    engine.connection.sql(
+        f"CREATE OR REPLACE TEMP VIEW twice AS SELECT {CALL} AS r FROM t WHERE {CALL} > 'a'"
+    )
+    assert len(set(engine.column(run("SELECT * FROM twice")))) == server.count == 20
+
+
+def test_a_call_written_twice_in_a_function_is_one_call(engine, server, run):
+    engine.questions(20)
+    body = "CASE WHEN ai_query('bot', x) NOT LIKE 'q1 %' THEN ai_query('bot', x) END"
+    kind = (
+        "MACRO twice(x) AS" if engine.name == "duckdb" else "FUNCTION twice(x STRING) RETURNS STRING RETURN"
+    )
+    engine.connection.sql(f"CREATE OR REPLACE TEMP {kind} {body}")
+    assert len(set(engine.column(run("SELECT twice(q) FROM t")))) == server.count == 20
+
+
+def test_the_sides_of_a_union_in_a_view_are_separate(engine, server, run):
+    engine.questions(10)
+    side = f"SELECT CASE WHEN id >= 0 THEN {CALL} END AS r FROM t"
+    engine.connection.sql(f"CREATE OR REPLACE TEMP VIEW sides AS {side} UNION ALL {side}")
+    assert len(set(engine.column(run("SELECT * FROM sides")))) == server.count == 20
+
+
+def test_a_product_does_not_call_again(spark_engine, spark, server):
+    spark_engine.register()
+    spark_engine.questions(8, distinct=2)
+    query = f"SELECT /*+ SHUFFLE_REPLICATE_NL(a) */ a.id, r FROM (SELECT id, {CALL} r FROM t) a, range(0, 3, 1, 3)"
+    assert len(set(spark_engine.rows(query))) == server.count == 8
+
+
+@pytest.mark.parametrize("on", ["r", "r, s"])
+def test_a_pivot_that_finds_its_columns_calls_once(duckdb_engine, server, run_on_duckdb, on):
+    duckdb_engine.questions(20, distinct=4)
+    query = f"PIVOT (SELECT r, r[1] AS s FROM (SELECT {CALL} AS r FROM t)) ON {on} USING count(*)"
+    assert sum(run_on_duckdb(query).fetchall()[0][-20:]) == server.count == 20
+
+
+def test_unnest_of_a_random_request_is_one_call(duckdb_engine, server, run_on_duckdb):
+    duckdb_engine.questions(5)
+    query = "SELECT unnest(ai_invoke('bot', q || random())) FROM t"
+    rows = rows_or_refusal(duckdb_engine, run_on_duckdb, query)
+    assert rows is None or all(row[0] in row[-1] for row in rows)
+    assert server.count <= 5
+
+
+def test_a_relation_and_a_variable_hide_nothing(duckdb_engine, server, con):
+    duckdb_engine.register()
+    duckdb_engine.questions(10)
+    frame = con.table("t").df()
+    assert len(con.table("t").filter(f"{CALL} NOT LIKE 'q1 %'").select(CALL).fetchall()) == 9
+    assert len(
+        con.sql(f"SELECT {CALL} FROM frame f WHERE nullif(ai_query('bot', f.q), '') > 'a'").df()
+    ) == len(frame)
+    assert server.count == 20
+
+
+def test_calls_that_cannot_be_seen_are_not_guessed_at(duckdb_engine, server, con):
+    ai = duckdb_engine.register()
+    duckdb_engine.questions(10)
+    con.register("frame", con.table("t").df())
+    con.execute(f"CREATE TEMP VIEW hidden AS SELECT {CALL} FROM frame WHERE {CALL} > 'a'")
+    assert "Cannot tell which row" in str(duckdb_engine.error("FROM hidden"))
+    assert len(ai.sql("FROM hidden").fetchall()) == 10
+    assert server.count == 20
+
+
+def test_threads_do_not_mix_up_the_copies_of_a_call(duckdb_engine, server, con, tmp_path):
+    duckdb_engine.register(max_concurrency=128)
+    con.execute("SET threads = 4")
+    con.execute("COPY (SELECT range % 3 AS q FROM range(8192)) TO 'many.parquet' (ROW_GROUP_SIZE 2048)")
+    rows = con.sql(f"SELECT {CALL}, lower({CALL}) FROM 'many.parquet'").fetchall()
+    assert all(a == b for a, b in rows)
+    assert len(set(rows)) == server.count == 8192
