@@ -208,13 +208,11 @@ def test_the_short_form_of_a_run(engine, server):
 
 def test_a_stream_replays_a_micro_batch_and_no_other(spark_engine, spark, server, tmp_path):
     def stream():
-        asked = (
-            spark.readStream.schema("q STRING")
-            .parquet(f"{tmp_path}/in")
-            .selectExpr("ai_query('bot', q) AS r")
-        )
-        writer = asked.writeStream.trigger(availableNow=True).format("noop")
         with spark_engine.register().run("stream"):
+            rows = spark.readStream.schema("q STRING").parquet(f"{tmp_path}/in")
+            writer = (
+                rows.selectExpr("ai_query('bot', q)").writeStream.trigger(availableNow=True).format("noop")
+            )
             writer.start(checkpointLocation=f"{tmp_path}/checkpoint").awaitTermination()
 
     for count in (2, 4):

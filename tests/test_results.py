@@ -56,6 +56,16 @@ def test_every_look_at_a_result_gives_the_same_rows_for_nothing(engine, server, 
     assert server.count == (200 if endpoint == "bot" else 40)
 
 
+def test_a_result_that_one_query_reads_twice_is_paid_for_once(duckdb_engine, server, con):
+    duckdb_engine.questions(3000, distinct=2)
+    result = duckdb_engine.register().sql("SELECT ai_query('bot', q, failOnError => false) AS r FROM t")
+    parts = (f"SELECT r.result FROM result WHERE r.errorMessage IS {test}" for test in ("NULL", "NOT NULL"))
+    answers = [answer for (answer,) in con.sql(" UNION ALL ".join(parts)).fetchall()]
+    assert (len(answers), len(set(answers) - {None})) == (3000, 2000)
+    assert len(result.union(result).fetchall()) == 6000
+    assert server.count == 3000
+
+
 def test_previews_of_other_rows_get_other_answers(duckdb_engine, server):
     server.answer = lambda call: f"#{call.number}"
     duckdb_engine.questions(20, distinct=1)
@@ -141,9 +151,9 @@ def test_our_error_comes_first_wherever_a_result_runs(engine, server, tmp_path):
             ai.sql(query).write.parquet(file) if engine.name == "spark" else ai.sql(query).write_parquet(file)
         ),
         lambda: ai.sql(f"CREATE TABLE refused AS {query}"),
-        lambda: ai.sql("SELECT ai_query('nobody', 'hi')"),
+        lambda: ai.sql("SELECT ai_query('http://nobody', 'hi')"),
     ]:
-        with pytest.raises(aiquery.SetupError, match=r"^(Endpoint 'bot'|Unknown endpoint)") as caught:
+        with pytest.raises(aiquery.SetupError, match=r"^(Endpoint 'bot'|SQL takes)") as caught:
             use()
         assert "resume" not in str(caught.value)
 

@@ -89,6 +89,23 @@ def test_a_pivot_that_finds_its_columns_calls_once(duckdb_engine, server, run_on
     assert sum(run_on_duckdb(query).fetchall()[0][-20:]) == server.count == 20
 
 
+@pytest.mark.parametrize("how", ["", "MATERIALIZED", "NOT MATERIALIZED"])
+@pytest.mark.parametrize("end", ["", "LIMIT 99"])
+def test_a_cte_that_is_read_twice_calls_once(duckdb_engine, server, run_on_duckdb, how, end):
+    duckdb_engine.questions(10, distinct=4)
+    query = f"WITH s AS {how} (SELECT {CALL} FROM t) FROM s UNION ALL FROM s {end}"
+    rows = rows_or_refusal(duckdb_engine, run_on_duckdb, query)
+    assert len(set(rows)) == server.count == 10 if rows else how == "NOT MATERIALIZED" and server.count <= 10
+
+
+def test_a_relation_that_is_used_twice_in_one_query_does_not_call_twice(duckdb_engine, server, con):
+    duckdb_engine.register()
+    duckdb_engine.questions(10)
+    relation = con.sql(f"SELECT {CALL} FROM t")
+    assert "Cannot tell which row" in str(duckdb_engine.error(relation.union(relation)))
+    assert server.count == 10
+
+
 def test_unnest_of_a_random_request_is_one_call(duckdb_engine, server, run_on_duckdb):
     duckdb_engine.questions(5)
     query = "SELECT unnest(ai_invoke('bot', q || random())) FROM t"

@@ -225,7 +225,10 @@ def test_a_speculative_task_shares_the_calls_in_flight(engine, spark, server):
 
 def test_an_unreachable_driver_is_a_clear_error(engine, spark):
     frame = spark.sql("SELECT ai_query('bot', q) FROM t")
+    frame.explain()
+    unplanned = spark.sql("SELECT ai_query('bot', q) FROM t")
     engine.ai.close()
+    assert str(engine.error(unplanned)) == "The registration was closed or replaced. Build the query again."
     error = engine.error(frame)
     assert isinstance(error, aiquery.SetupError)
     assert "cannot reach aiquery on the driver at grpc://127.0.0.1:" in str(error)

@@ -9,7 +9,7 @@ import pyarrow as pa
 T = TypeVar("T")
 
 PLACE = "_place"
-"""A column that an engine may add to a call's arguments: a number for each row of the site."""
+"""An argument that numbers the rows of a site. An engine may add it by itself."""
 LABEL = "_row"
 """An argument that says which row this is, and of which site. The engine then need not tell."""
 

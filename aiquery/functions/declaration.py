@@ -16,7 +16,7 @@ from aiquery.protocols.base import Json
 from aiquery.runtime.job import Job
 from aiquery.runtime.plan import RESULT, Plan, Result, Row
 from aiquery.settings import Settings
-from aiquery.udfs import LABEL, Parameter, Signature
+from aiquery.udfs import LABEL, PLACE, Parameter, Signature
 
 _NUMERIC_PARAMETERS = ("temperature", "top_p", "top_k", "max_tokens", "max_output_tokens", "max_completion_tokens",
                        "n", "seed", "frequency_penalty", "presence_penalty", "dimensions")  # fmt: skip
@@ -104,7 +104,7 @@ def function(
     name: str, *parameters: Parameter, plain_type: pa.DataType | None = None
 ) -> Callable[[Callable[[Arguments], Plan]], Function]:
     """Declare a SQL function. Each also takes the arguments that `ai.sql` and `ai.estimate` add."""
-    hidden = (constant("_mark"), column(RESULT), column(LABEL))
+    hidden = (constant("_mark"), column(RESULT), column(LABEL), column(PLACE))
     signature = Signature(name, (*parameters, *hidden), plain_type or pa.string())
     return lambda bind: Function(signature, bind)
 

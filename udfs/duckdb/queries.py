@@ -51,7 +51,10 @@ class Query:
                 signature = host.signatures[usage.function]
                 endpoint = json.loads(usage.constants).get(signature.parameters[0].name)
                 find = functools.partial(self._written, signature, endpoint)
-                self._sites[call] = Sites(call, host, find)
+                is_hidden = signature.name not in self._text.lower()
+                may_repeat = _inlines_twice(self._text if is_hidden else _VARIABLE.sub("", self._text))
+                may_repeat |= is_hidden and LABEL in usage.columns
+                self._sites[call] = Sites(call, host, find, may_repeat)
             return self._sites[call]
 
     def read_plan(self, plan: str) -> None:
@@ -77,6 +80,12 @@ class Query:
     def _bare_text(self) -> str:
         wrapped = _SAME_ROWS.fullmatch(text := _VARIABLE.sub("", self._text))
         return _MADE_UP_NAME.sub("", wrapped["query"] if wrapped else text)
+
+
+def _inlines_twice(text: str) -> bool:
+    """Whether a CTE is computed anew for each of several readers, as a relation is that a query uses twice."""
+    names = re.findall(r'(\w+)"? AS NOT MATERIALIZED', text, re.IGNORECASE)
+    return any(len(re.findall(rf"\b{name}\b(?!\.)", text, re.IGNORECASE)) > 2 for name in names)
 
 
 class Queries:

@@ -10,8 +10,10 @@ gives it no row identity. There are three clues:
 """
 
 import dataclasses
+import itertools
 import threading
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import pyarrow as pa
@@ -58,7 +60,12 @@ class _Vector:
 class Sites:
     """The sites of one query whose calls ask the same of a row."""
 
-    def __init__(self, call: str, host: Host, find: Callable[[int], Sequence[Written] | None]) -> None:
+    def __init__(
+        self, call: str, host: Host, find: Callable[[int], Sequence[Written] | None], may_repeat: bool
+    ) -> None:
+        self._may_repeat = may_repeat
+        self._passes = itertools.count()
+        self._waiting_passes: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
         self._call, self._host, self._find = call, host, find
         self._lock = threading.Lock()
         self._sites: list[str] = []
@@ -87,6 +94,8 @@ class Sites:
         if usage not in vector.tickets:
             if vector.task.reading is None:
                 rows = rows.append_column(PLACE, pa.array(vector.places, pa.int64()))
+            elif PLACE in rows.column_names:
+                rows = rows.drop_columns(PLACE)
             is_all = vector.places.start == 0 and len(rows) < _FULL_VECTOR
             vector.tickets[usage] = pa.array(self._host.submit(usage, vector.task, rows, is_all), pa.binary())
         return vector.tickets[usage]
@@ -95,6 +104,16 @@ class Sites:
         if self._relation is None and (calls := self._find(len(self._sites))) is not None:
             self._relation = relation_of(calls)
         return self._relation
+
+    def _reading(self, evaluation: Evaluation, rows: pa.RecordBatch) -> str:
+        """Names the pass over a result's rows. Where a query reads a result twice, both have one instance."""
+        number = next(self._passes) if self._may_repeat else 0
+        if PLACE in rows.column_names and self._may_repeat:
+            first = rows[PLACE][0].as_py()
+            if waiting := self._waiting_passes.get((evaluation.instance, first)):
+                number = waiting.pop()
+            self._waiting_passes[evaluation.instance, first + len(rows)].append(number)
+        return f"{evaluation.query} {evaluation.instance} {number}"
 
     def _vector(
         self, task: Task, evaluation: Evaluation, rows: pa.RecordBatch, token: int, checksum: int
@@ -113,11 +132,11 @@ class Sites:
         site = f"{self._call} {number}"
         task = dataclasses.replace(task, site=site)
         if labelled:
-            task = dataclasses.replace(task, reading=f"{evaluation.query} {evaluation.instance}")
+            task = dataclasses.replace(task, reading=self._reading(evaluation, rows))
         elif self._first_instances.setdefault(site, evaluation.instance) != evaluation.instance:
             task = dataclasses.replace(task, doubt="copy", is_cut=True)
             return _Vector(site, token, checksum, task, range(len(rows)))
-        elif relation not in ("separate", "copies"):
+        elif self._may_repeat or relation not in ("separate", "copies"):
             task = dataclasses.replace(task, doubt="unknown")
         places = self._places.setdefault(site, Tokens()).take(len(rows))
         vector = _Vector(evaluation.site, token, checksum, task, places, {evaluation.instance})

@@ -16,7 +16,7 @@ from pyspark import TaskContext
 from ..contract import PLACE, Host, Task, Usage
 from ..pump import pump
 from .calls import Source
-from .relay import RelayAddress, RelayStream
+from .relay import RelayAddress, RelayError, RelayStream
 
 _FIRST_TURN_ROWS = 64
 # `monotonically_increasing_id` has the partition above these.
@@ -35,9 +35,11 @@ class OnDriver:
     address: RelayAddress
 
     def evaluate(self, usage: Usage, site: str, arguments: Iterator[Any]) -> Iterator[pa.Array]:
-        first = next((pair for pair in arguments if len(pair[0])), None)
+        first = next((pair for pair in arguments if len(pair) and len(pair[0])), None)
         if first is None:
             return
+        if not isinstance(first, tuple):  # the optimizer no longer has our rule
+            raise RelayError("SetupError: The registration was closed or replaced. Build the query again.")
         context, place = _context(), first[1][0].as_py()
         batches = (
             pa.RecordBatch.from_struct_array(rows).append_column(PLACE, places.field("row"))

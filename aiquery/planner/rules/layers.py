@@ -19,6 +19,7 @@ from aiquery.planner.rules import branches, window
 from aiquery.planner.rules.branches import Exit
 from aiquery.planner.rules.calls_last import items_used_by
 from aiquery.planner.syntax import Node, Span, Unsure, in_scope, replace, span_of, text
+from aiquery.udfs import LABEL, PLACE
 
 CHEAP_RULE = "cheap filters first"
 ONCE_RULE = "one call, one column"
@@ -202,7 +203,7 @@ class _Layers:
 
     def _layer(self, rows: str, values: list[Value]) -> str:
         query, edits = self._query, self._edits
-        started, columns, names = [], [], []
+        started, columns, names, place = [], [], [], ""
         for value in values:
             node, guard = value.uses[0], branches.reached(value.paths, edits)
             names.append(name := query.fresh("answer" if self._calls.is_call(node) else "condition"))
@@ -214,6 +215,9 @@ class _Layers:
             sent, typed = self._arguments(node, guard)
             if query.on_duckdb:
                 ticket = query.fresh("ticket")
+                if self._slides and any(p.name == LABEL for p in self._calls.arguments(node)):
+                    place = place or query.fresh("place")
+                    sent += f", {PLACE} => {place}"
                 started.append(f"__{node.name}_submit({sent}) AS {ticket}")
                 columns.append(f"__{node.name}_collect({ticket}, {typed}) AS {name}")
             else:
@@ -221,6 +225,8 @@ class _Layers:
         for value, name in zip(values, names, strict=True):
             for use in value.uses:
                 replace(edits, use, name)
+        if place:  # by which the call tells a second pass over its rows from more rows like them
+            rows = f"SELECT *, row_number() OVER () AS {place} {_from(rows)}"
         if started:
             query.rules += [window.OVERLAP_RULE] * (len(started) > 1)
             rows = f"SELECT *, {', '.join(started)} {_from(rows)}"
