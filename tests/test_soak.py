@@ -1,4 +1,4 @@
-"""50,000 rows through every kind of fault at once."""
+"""Many rows through every kind of fault at once."""
 
 import asyncio
 import collections
@@ -11,7 +11,7 @@ import psutil
 import pytest
 from aiohttp import web
 
-from tests.child import kill_python_workers
+from tests.child import CONNECT, Child, kill_python_workers
 from tests.servers.counting import echo, status
 from tests.servers.workspace import Workspace
 
@@ -114,3 +114,58 @@ def test_no_wrong_row_no_lost_answer_no_second_run_and_no_leak(engine, server, m
     while leaked := held(spark) - before:
         assert time.monotonic() < deadline, leaked
         time.sleep(0.1)
+
+
+class Troubled:
+    """An agent behind a firewall, with an outage after 2,000 runs. It counts the runs of each question."""
+
+    def __init__(self, outage_seconds):
+        self.outage_seconds = outage_seconds
+        self.runs = collections.Counter()
+        self.down_since = None
+        self.turned_away = 0
+
+    def __call__(self, call):
+        if call.text == "q700":
+            return status(403, "<html>Blocked</html>")
+        if self.runs.total() >= 2000:
+            self.down_since = self.down_since or time.monotonic()
+            if time.monotonic() < self.down_since + self.outage_seconds:
+                self.turned_away += 1
+                return status(503)
+        self.runs[call.text] += 1
+        return echo(call)
+
+
+@pytest.mark.parametrize("engine_name", ["duckdb", "spark"])
+def test_an_outage_a_poisoned_row_and_three_crashes(server, tmp_path, engine_name):
+    """Set AIQUERY_OUTAGE_SECONDS=180 for a real outage, with the default waits."""
+    seconds = float(os.environ.get("AIQUERY_OUTAGE_SECONDS", 3.6))
+    server.answer, server.delay = Troubled(seconds), 0.005
+    agent = server.answer
+    script = f"""{CONNECT[engine_name]}
+ai = aiquery.register(con, endpoints=endpoints, max_concurrency=32, retry_delay={0.5 * seconds / 180})
+query = "SELECT id, ai_query('bot', 'q' || id, failOnError => false) FROM range(6000) t(id)"
+result = [[row[0], *(row[1].values() if isinstance(row[1], dict) else row[1])] for row in fetch(ai.sql(query, run="night"))]
+"""
+    for has_come in (
+        lambda: agent.runs.total() > 1000,
+        lambda: agent.turned_away > 36,
+        lambda: agent.runs.total() > 4000,
+    ):
+        with Child(tmp_path) as child:
+            child.start(script, endpoints=server.endpoints)
+            while not has_come():
+                assert child.process.poll() is None
+                time.sleep(0.002)
+    assert agent.runs.total() < 5999
+    with Child(tmp_path) as child:
+        rows = child.run(script, endpoints=server.endpoints)
+
+    assert max(agent.runs.values()) == 1
+    assert [row[0] for row in rows] == list(range(6000))
+    failed = {number: error for number, answer, error in rows if answer != f"echo: q{number}"}
+    assert "HTTP 403" in failed.pop(700)
+    assert all("outcome is unknown" in error for error in failed.values())
+    assert 0 < len(failed) <= 3 * 32
+    assert agent.turned_away < 200

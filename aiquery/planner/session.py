@@ -58,6 +58,9 @@ class Session:
 
     def execute(self, sql: str, parameters: Parameters) -> Any:
         """As `run`, but under EXPLAIN, DuckDB's optimizer does not get to send a call on constants."""
+        if not self.on_duckdb:
+            with _unlogged():
+                return self.run(sql, parameters)
         with self.only_binding() if _ONLY_EXPLAINS.match(sql) else contextlib.nullcontext():
             return self.run(sql, parameters)
 
@@ -94,7 +97,7 @@ class Session:
 
 @contextlib.contextmanager
 def _unlogged() -> Iterator[None]:
-    """PySpark logs each refusal with its stack trace, even one that the plan goes on to avoid."""
+    """PySpark logs each refusal with its stack trace, ahead of the error, and even one that a plan avoids."""
     from pyspark.logger import PySparkLogger
 
     logger, thread = PySparkLogger.getLogger("SQLQueryContextLogger"), threading.get_ident()

@@ -19,6 +19,7 @@ from .calls import Source
 from .relay import RelayAddress, RelayError, RelayStream
 
 _FIRST_TURN_ROWS = 64
+_CLOSED = "SetupError: The registration was closed or replaced. Build the query again."
 # `monotonically_increasing_id` has the partition above these.
 _ROW_NUMBER_BITS = 33
 
@@ -39,7 +40,7 @@ class OnDriver:
         if first is None:
             return
         if not isinstance(first, tuple):  # the optimizer no longer has our rule
-            raise RelayError("SetupError: The registration was closed or replaced. Build the query again.")
+            raise RelayError(_CLOSED)
         context, place = _context(), first[1][0].as_py()
         batches = (
             pa.RecordBatch.from_struct_array(rows).append_column(PLACE, places.field("row"))
