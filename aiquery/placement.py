@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from aiquery import forks
 from aiquery.errors import SetupError
 from aiquery.functions import SIGNATURES, make_plan
 from aiquery.functions.tools import Approver, Toolbox
@@ -19,6 +20,14 @@ ONLY_ON_THE_DRIVER = 'Use placement="driver" (the default) on classic Spark, or 
 
 # A reused Python worker keeps the runtime of the registration that it last served.
 _worker_runtimes: dict[str, Runtime] = {}
+
+
+def _forget_the_parents() -> None:
+    forks.never_free(dict(_worker_runtimes))
+    _worker_runtimes.clear()
+
+
+forks.in_child(_forget_the_parents)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 
+from aiquery import forks
 from aiquery.errors import SetupError
 from aiquery.placement import ONLY_ON_THE_DRIVER
 from aiquery.runtime.host import Runtime
@@ -11,6 +12,14 @@ from aiquery.runtime.samples import Block
 
 _LONGEST_NAME = 200
 _lock = threading.Lock()
+
+
+def _unlock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+forks.in_child(_unlock)
 
 
 class RunBlock:

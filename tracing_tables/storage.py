@@ -87,7 +87,7 @@ def maintaining(folders: Folders) -> Iterator[None]:
         yield
 
 
-def _create_tables(folders: Folders) -> None:
+def create_tables(folders: Folders) -> None:
     def missing() -> list[str]:
         return [table for table in TABLES if not (folders.table(table) / EMPTY_FILE).exists()]
 
@@ -124,5 +124,5 @@ def _drop_zeros(segment: Path) -> None:
 
 
 def open_tables(folders: Folders) -> None:
-    _create_tables(folders)
+    create_tables(folders)
     recover(folders)

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import secrets
 import threading
 from collections import defaultdict, deque
@@ -16,7 +17,7 @@ from tracing_tables.encoding import encode
 from tracing_tables.export import OtlpExporter
 from tracing_tables.folders import Folders, Warehouse
 from tracing_tables.records import Annotation, Log, Metric, Record, Span
-from tracing_tables.storage import ParquetWriter, open_tables, publish_segment
+from tracing_tables.storage import ParquetWriter, create_tables, open_tables, publish_segment
 
 _log = logging.getLogger(__name__)
 
@@ -55,8 +56,7 @@ class TraceWriter:
 
         open_tables(self._folders)
         self._alive = self._folders.writer_lock(self._name)
-        with self._folders.maintenance_lock():  # or a recovery could take the new lock file for a dead one
-            self._alive.acquire()
+        self._show_alive()
         if exporter is not None:
             exporter.start(on_export_error)
 
@@ -68,6 +68,8 @@ class TraceWriter:
         with self._appending:
             if self._closed:
                 raise ValueError("This TraceWriter is closed. Open a new one to write more records.")
+            if not os.path.exists(self._alive.lock_file):
+                self._start_again()
             for table, table_lines in lines.items():
                 self._spool(table, table_lines)
         if self._exporter is not None:
@@ -81,7 +83,7 @@ class TraceWriter:
                     self._seal(table)
                 count = len(self._sealed)
             for _ in range(count):
-                publish_segment(self._folders, self._sealed[0], self._parquet)
+                self._publish(self._sealed[0])
                 self._sealed.popleft()
 
     def close(self) -> None:
@@ -104,6 +106,26 @@ class TraceWriter:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _show_alive(self) -> None:
+        with self._folders.maintenance_lock():  # or a recovery could take the new lock file for a dead one
+            self._alive.acquire()
+
+    def _start_again(self) -> None:
+        """The warehouse was deleted, and what we had written with it."""
+        for table in list(self._open):
+            self._seal(table)
+        self._alive.release()
+        self._show_alive()
+
+    def _publish(self, segment: Path) -> None:
+        try:
+            if segment.exists():
+                create_tables(self._folders)
+                publish_segment(self._folders, segment, self._parquet)
+        except OSError:
+            if segment.exists():  # or else it was deleted just now
+                raise
 
     def _spool(self, table: str, lines: list[bytes]) -> None:
         if table not in self._open:

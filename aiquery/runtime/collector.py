@@ -7,6 +7,8 @@ find nothing: they are freed by their reference counts. That took a third of the
 import gc
 import threading
 
+from aiquery import forks
+
 _ALLOCATIONS_BETWEEN_RUNS = 200_000
 
 _lock = threading.Lock()
@@ -30,3 +32,13 @@ def restore() -> None:
         _holders -= 1
         if not _holders:
             gc.set_threshold(*_before)
+
+
+def _forget_the_parents_calls() -> None:
+    global _lock, _holders
+    if _holders:
+        gc.set_threshold(*_before)
+    _lock, _holders = threading.Lock(), 0
+
+
+forks.in_child(_forget_the_parents_calls)

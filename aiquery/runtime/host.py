@@ -66,7 +66,11 @@ class Runtime:
         self.loop = BackgroundLoop()
         transport = Transport(settings.max_reply_bytes)
         self.catalog = Catalog(settings, transport.get_json)
-        self.tracer = Tracer(settings, self.catalog.workspace, self.loop)
+        try:
+            self.tracer = Tracer(settings, self.catalog.workspace, self.loop)
+        except BaseException:
+            self.loop.close()
+            raise
         recorder = Recorder(settings.state_dir, self.tracer.spool)
         budget, progress = Budget(settings.max_calls, settings.max_tokens), Progress(settings.progress)
         self.services = Services(

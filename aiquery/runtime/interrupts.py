@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from aiquery import forks
+
 _listeners: list[Callable[[], None]] = []
 
 
@@ -16,8 +18,9 @@ class _Handler:
         self.previous = previous
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        for listener in _listeners:
+        for listener in list(_listeners):
             listener()
+        _disarm_if_unused()  # the last listener may have left from another thread
         self.previous(number, frame)
 
 
@@ -30,7 +33,12 @@ def listen(listener: Callable[[], None]) -> None:
 
 
 def stop_listening(listener: Callable[[], None]) -> None:
-    _listeners.remove(listener)
+    with contextlib.suppress(ValueError):
+        _listeners.remove(listener)
+    _disarm_if_unused()
+
+
+def _disarm_if_unused() -> None:
     if _listeners:
         return
     if shell := _ipython():
@@ -53,3 +61,11 @@ def _on_main_thread() -> bool:
 
 def _ipython() -> Any:
     return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def _forget_the_parents() -> None:
+    _listeners.clear()
+    _disarm_if_unused()
+
+
+forks.in_child(_forget_the_parents)

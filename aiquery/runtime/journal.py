@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from filelock import FileLock, Timeout
 
 from aiquery.errors import JournalError, SetupError
-from aiquery.folders import make_private
+from aiquery.runtime.journal_file import JournalFile
 
 FORMAT_VERSION = 1
 FILE_NAME = "journal.sqlite"
@@ -28,6 +28,7 @@ PAUSES_RUN = "aiquery:pauses"
 """Holds the ids of durable sessions' pauses."""
 
 _DAY = 24 * 3600
+_IDS_A_FILE = 2**40
 _KEYS_A_QUERY = 2000
 _CACHE_KILOBYTES = 16_384
 # Keys are hashes, so each answer changes another page of the index. A rare checkpoint writes each page once for many.
@@ -45,6 +46,7 @@ CREATE TABLE IF NOT EXISTS entries (
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+_ADD_ENTRY = "INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)"
 
 Status = Literal["completed", "interrupted", "failed", "unfinished", "step"]
 
@@ -74,39 +76,44 @@ class RunSummary:
 
 
 class Journal:
-    """Use it from one thread. Several processes can share its file."""
+    """Use it from one thread. Several processes can share its file.
+
+    If the file is deleted, the runs that were used since we opened it are copied to a new one. Their ids hold.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE_NAME
         self._owner = secrets.token_hex(8)
         self._taken: dict[int, str] = {}
-        self._approvals_expired = time.time()
+        self._approvals_expired = self._first_use = time.time()
+        # The ids that we give out are those of the file plus this, so no two files have any in common.
+        self._id_offset = 0
+        self._copied_ids: dict[int, int] = {}
         # Held while this process lives, so that others can tell its runs from a crashed one's.
         self._alive = self._owner_lock(self._owner)
-        with self._errors():
-            make_private(folder)
-            self._path.touch(mode=0o600)
-            with FileLock(folder / "setup.lock"):
-                self._db = sqlite3.connect(self._path, timeout=60, isolation_level=None)
-                self._prepare()
-            self._alive.acquire()
+        with self._errors(), contextlib.ExitStack() as undo:
+            self._file = self._open_file(undo)
+            undo.pop_all()
 
     def open_run(self, name: str, generated: bool, exclusive: bool = True) -> tuple[int, bytes]:
         """The run's id and salt. An exclusive run is this process's until `release_run`."""
-        with self._transaction():
-            self._refuse_if_in_use(name)
-            now, owner = time.time(), self._owner if exclusive else None
-            row: tuple[int, bytes] = self._db.execute(
+        with self._transaction() as db:
+            self._refuse_if_in_use(db, name)
+            now, owner = self._now(), self._owner if exclusive else None
+            run, salt = db.execute(
                 "INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?, ?) ON CONFLICT (name) DO UPDATE SET "
                 "generated = generated AND excluded.generated, updated = excluded.updated, owner = excluded.owner "
                 "RETURNING id, salt",
                 (name, generated, os.urandom(16), now, now, owner),
             ).fetchone()
-        return row
+        return run + self._id_offset, salt
 
     def release_run(self, run: int) -> None:
-        with self._errors():
-            self._db.execute("UPDATE runs SET owner = NULL, updated = ? WHERE id = ?", (time.time(), run))
+        with self._errors(), self._file.writing() as db:  # not worth making a deleted file again for
+            db.execute(
+                "UPDATE runs SET owner = nullif(owner, ?), updated = ? WHERE id = ?",
+                (self._owner, self._now(), self._id_in_file(run)),
+            )
 
     def take(self, name: str) -> tuple[int, bytes] | None:
         """Open a run for one holder, until `give_back`. None while another has it, here or in any process."""
@@ -129,13 +136,13 @@ class Journal:
     def read(self, run: int, keys: Sequence[bytes]) -> dict[bytes, dict[str, Entry]]:
         """Each key's entries, by name."""
         found: dict[bytes, dict[str, Entry]] = {}
-        with self._errors():
+        with self._errors(), self._current_file().reading() as db:
             for start in range(0, len(keys), _KEYS_A_QUERY):
                 chunk = keys[start : start + _KEYS_A_QUERY]
-                for checksum, key, name, status, statement, value in self._db.execute(
+                for checksum, key, name, status, statement, value in db.execute(
                     "SELECT checksum, key, name, status, statement, value FROM entries "
                     f"WHERE run = ? AND key IN ({','.join('?' * len(chunk))})",
-                    (run, *chunk),
+                    (self._id_in_file(run), *chunk),
                 ):
                     if not isinstance(value, bytes) or zlib.crc32(value, zlib.crc32(key)) != checksum:
                         raise sqlite3.DatabaseError("a stored answer does not match its checksum")
@@ -144,16 +151,25 @@ class Journal:
 
     def write(self, entries: Sequence[Entry]) -> None:
         """All or none. An entry is never replaced."""
-        rows = [
-            (*entry[:5], zlib.crc32(entry.value, zlib.crc32(entry.key)), entry.value) for entry in entries
-        ]
-        with self._transaction():
-            self._db.executemany("INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+        with self._transaction() as db:
+            rows = [
+                (
+                    self._id_in_file(run),
+                    key,
+                    name,
+                    status,
+                    statement,
+                    zlib.crc32(value, zlib.crc32(key)),
+                    value,
+                )
+                for run, key, name, status, statement, value in entries
+            ]
+            db.executemany(_ADD_ENTRY, rows)
 
     def runs(self) -> list[RunSummary]:
         """The user's runs that hold anything, newest first."""
-        with self._errors():
-            rows = self._db.execute(
+        with self._errors(), self._current_file().reading() as db:
+            rows = db.execute(
                 """
                 WITH calls AS (
                     SELECT run, max(status = 'completed') AS answered, max(status = 'interrupted') AS paused,
@@ -169,36 +185,84 @@ class Journal:
             return [RunSummary(name, bool(generated), *rest) for name, generated, *rest in rows]
 
     def delete_run(self, name: str) -> None:
-        with self._transaction():
-            self._refuse_if_in_use(name)
-            if not self._delete("name = ?", name):
+        with self._transaction() as db:
+            self._refuse_if_in_use(db, name)
+            if not self._delete(db, "name = ?", name):
                 raise SetupError(f"There is no run named '{name}'. `aiquery runs` lists them.")
         self._shrink()
 
     def expire(self) -> None:
         """Delete the generated runs that have not been used for a week, and the results of old approvals."""
-        with self._transaction():
-            deleted = self._delete("generated AND updated < ?", time.time() - GENERATED_RUN_SECONDS)
+        with self._transaction() as db:
+            deleted = self._delete(db, "generated AND updated < ?", time.time() - GENERATED_RUN_SECONDS)
         if deleted:
             self._shrink()
         self._expire_approvals()
 
     def close(self) -> None:
-        self._db.close()
+        self._file.close()
         self._alive.release()
         Path(self._alive.lock_file).unlink(missing_ok=True)
 
-    def _prepare(self) -> None:
-        version = self._db.execute("PRAGMA user_version").fetchone()[0]
+    def _open_file(self, undo: contextlib.ExitStack) -> JournalFile:
+        file = JournalFile(self._path, self._prepare)
+        undo.callback(file.close)
+        if not os.path.exists(self._alive.lock_file):
+            with file.writing():  # or another could take the new lock file for a dead owner's
+                for left in self._path.parent.glob("owner-*.lock"):
+                    self._is_alive(left.stem.removeprefix("owner-"))
+                self._alive.release()
+                self._alive.acquire()
+        return file
+
+    def _current_file(self) -> JournalFile:
+        if self._file.is_deleted():
+            with self._file.reading() as old, contextlib.ExitStack() as undo:
+                file = self._open_file(undo)
+                with file.writing() as new, new:
+                    new.execute("BEGIN IMMEDIATE")
+                    copied = self._copy_used_runs(old, new)
+                undo.pop_all()
+            earlier = {given: copied[run] for given, run in self._copied_ids.items() if run in copied}
+            self._copied_ids = earlier | {run + self._id_offset: copy for run, copy in copied.items()}
+            self._id_offset += _IDS_A_FILE
+            deleted, self._file = self._file, file
+            deleted.close()
+        return self._file
+
+    def _copy_used_runs(self, old: sqlite3.Connection, new: sqlite3.Connection) -> dict[int, int]:
+        """From each run's id to its new one. Another process may have written to the new file already."""
+        copied = {}
+        for run, *columns in old.execute("SELECT * FROM runs WHERE updated >= ?", (self._first_use,)):
+            (copied[run],) = new.execute(
+                "INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?, ?) ON CONFLICT (name) DO UPDATE SET "
+                "generated = generated AND excluded.generated, updated = max(updated, excluded.updated), "
+                "owner = coalesce(owner, excluded.owner) RETURNING id",
+                columns,
+            ).fetchone()
+            entries = old.execute("SELECT * FROM entries WHERE run = ?", (run,))
+            new.executemany(_ADD_ENTRY, ((copied[run], *entry[1:]) for entry in entries))
+        return copied
+
+    def _id_in_file(self, run: int) -> int:
+        return self._copied_ids.get(run, run - self._id_offset)
+
+    def _now(self) -> float:
+        now = time.time()
+        self._first_use = min(self._first_use, now)  # the clock may be set back
+        return now
+
+    def _prepare(self, db: sqlite3.Connection) -> None:
+        version = db.execute("PRAGMA user_version").fetchone()[0]
         if version > FORMAT_VERSION:
             raise JournalError(
                 f"The journal {self._path} has format {version}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade aiquery, or set another state_dir."
             )
         if version == 0:
-            self._db.executescript(f"PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; {_SCHEMA}")
+            db.executescript(f"PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; {_SCHEMA}")
         # A commit survives the process at once, and a power cut from the next checkpoint on.
-        self._db.executescript(
+        db.executescript(
             f"PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = {_PAGES_A_CHECKPOINT}; "
             f"PRAGMA cache_size = -{_CACHE_KILOBYTES}"
         )
@@ -206,47 +270,49 @@ class Journal:
     def _expire_approvals(self) -> None:
         """An approval's own row stays, so that it can never be used again."""
         self._approvals_expired = time.time()
-        with self._transaction():
-            old = self._db.execute(
+        with self._transaction() as db:
+            old = db.execute(
                 "UPDATE runs SET salt = x'' WHERE name GLOB ? AND salt != x'' AND updated < ? RETURNING id",
                 (f"{APPROVAL_PREFIX}*", time.time() - APPROVAL_DAYS * _DAY),
             ).fetchall()
-            self._db.executemany("DELETE FROM entries WHERE run = ?", old)
+            db.executemany("DELETE FROM entries WHERE run = ?", old)
         if old:
             self._shrink()
 
-    def _delete(self, condition: str, value: object) -> int:
-        self._db.execute(
-            f"DELETE FROM entries WHERE run IN (SELECT id FROM runs WHERE {condition})", (value,)
-        )
-        return self._db.execute(f"DELETE FROM runs WHERE {condition}", (value,)).rowcount
+    def _delete(self, db: sqlite3.Connection, condition: str, value: object) -> int:
+        db.execute(f"DELETE FROM entries WHERE run IN (SELECT id FROM runs WHERE {condition})", (value,))
+        return db.execute(f"DELETE FROM runs WHERE {condition}", (value,)).rowcount
 
     def _shrink(self) -> None:
-        with self._errors():
-            self._db.executescript("PRAGMA incremental_vacuum")
+        with self._errors(), self._file.writing() as db:
+            db.executescript("PRAGMA incremental_vacuum")
 
-    def _refuse_if_in_use(self, name: str) -> None:
-        (owner,) = self._db.execute("SELECT max(owner) FROM runs WHERE name = ?", (name,)).fetchone()
-        if owner in (None, self._owner):
-            return
+    def _refuse_if_in_use(self, db: sqlite3.Connection, name: str) -> None:
+        (owner,) = db.execute("SELECT max(owner) FROM runs WHERE name = ?", (name,)).fetchone()
+        if owner not in (None, self._owner) and self._is_alive(owner):
+            raise SetupError(
+                f"The run '{name}' is in use by another process or registration. Wait for it, or use another name."
+            )
+
+    def _is_alive(self, owner: str) -> bool:
+        """A dead owner's lock file is removed."""
         lock = self._owner_lock(owner)
         try:
             with lock.acquire(timeout=0):
                 pass
         except Timeout:
-            raise SetupError(
-                f"The run '{name}' is in use by another process or registration. Wait for it, or use another name."
-            ) from None
+            return True
         Path(lock.lock_file).unlink(missing_ok=True)
+        return False
 
     def _owner_lock(self, owner: str) -> FileLock:
         return FileLock(self._path.with_name(f"owner-{owner}.lock"), thread_local=False)
 
     @contextlib.contextmanager
-    def _transaction(self) -> Iterator[None]:
-        with self._errors(), self._db:
-            self._db.execute("BEGIN IMMEDIATE")
-            yield
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._errors(), self._current_file().writing() as db, db:
+            db.execute("BEGIN IMMEDIATE")
+            yield db
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:

@@ -2,6 +2,8 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
+import os
 import sys
 import threading
 from collections.abc import Callable, Coroutine
@@ -21,10 +23,22 @@ class BackgroundLoop:
     def __init__(self) -> None:
         self.loop = new_event_loop()
         self._closed = False
+        self._process = os.getpid()
         self._thread = threading.Thread(target=self.loop.run_forever, name="aiquery", daemon=True)
         self._thread.start()
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked process, where the loop's thread does not exist."""
+        return self._process != os.getpid()
+
     def start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        if self.is_inherited:
+            work.close()
+            raise SetupError(
+                "This registration belongs to the process that this one was forked from. "
+                "Open a connection in this process, and call aiquery.register on it."
+            )
         if self._closed:
             work.close()
             raise SetupError("This registration is closed. Register again, and build the query again.")
@@ -32,7 +46,7 @@ class BackgroundLoop:
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine there, from any other thread."""
-        if threading.current_thread() is self._thread:
+        if threading.current_thread() is self._thread and not self.is_inherited:
             work.close()
             raise SetupError(
                 "An async tool cannot run a query of its own registration. Make it a plain function."
@@ -46,9 +60,10 @@ class BackgroundLoop:
         return self.wait(work())
 
     def post(self, function: Callable[[], object]) -> None:
-        """Run a function there without waiting. Safe in a signal handler."""
-        if not self._closed:
-            self.loop.call_soon_threadsafe(function)
+        """Run a function there without waiting. Safe in a signal handler, and in a finalizer."""
+        if not self._closed and not self.is_inherited:
+            with contextlib.suppress(RuntimeError):  # another thread has just closed it
+                self.loop.call_soon_threadsafe(function)
 
     def close(self) -> None:
         stopping = self.start(self._stop_tasks())

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from pathlib import Path
 
 from aiquery.errors import AiQueryError
@@ -16,15 +15,18 @@ class Recorder:
     def __init__(self, folder: Path, before_commit: Callable[[], None]) -> None:
         self._folder = folder
         self._before_commit = before_commit
+        self._journal: Journal | None = None
         # Entries that a full disk refused stay here, and go with the next commit.
         self._entries: list[Entry] = []
         self._waiting: list[Committed] = []
 
-    @cached_property
+    @property
     def journal(self) -> Journal:
-        journal = Journal(self._folder)
-        journal.expire()
-        return journal
+        """Not a `cached_property`: on Python 3.11 that has a lock, which a fork could leave locked."""
+        if self._journal is None:
+            self._journal = Journal(self._folder)
+            self._journal.expire()
+        return self._journal
 
     def append(self, entries: Sequence[Entry], then: Committed) -> None:
         if not self._waiting:
@@ -60,8 +62,8 @@ class Recorder:
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
-            if "journal" in self.__dict__:
-                stack.callback(self.journal.close)
+            if self._journal:
+                stack.callback(self._journal.close)
             if error := self.commit():
                 raise error
 

@@ -32,6 +32,7 @@ class Tracer:
 
     def __init__(self, settings: Settings, workspace: Workspace, loop: BackgroundLoop) -> None:
         self._settings = settings
+        self._loop = loop
         self._records: list[Record] = []
         self._counts: Counter[tuple[str, str, str, str]] = Counter()
         self._counted_since = time.time_ns()
@@ -74,10 +75,11 @@ class Tracer:
             self._records.append(Metric(name, unit, count, self._counted_since, now, attributes))
         records, self._records, self._counts, self._counted_since = self._records, [], Counter(), now
         with self._disk_errors():
+            make_private(self._settings.warehouse)  # it may have been deleted
             self.writer.append(records)
 
     def flush(self) -> None:
-        if self.writer:
+        if self.writer and not self._loop.is_inherited:
             with self._disk_errors():
                 self.writer.flush()
 

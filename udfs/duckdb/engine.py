@@ -19,7 +19,9 @@ from .sites import Evaluation, Tokens
 class DuckDBEngine:
     """UDFs belong to the database, and macros to one connection. Nothing is written to its file."""
 
-    def __init__(self, connection: Any, host: Host, prefix: str) -> None:
+    def __init__(self, connection: Any, host: Host, prefix: str, kept_while_open: object = None) -> None:
+        """The connection holds `kept_while_open` through its UDFs, which it frees when it is closed."""
+        # Not weakly: an Arrow reader goes on without the connection's object, and would call UDFs that are freed.
         self._connection = connection
         self._host = host
         self._udf = f"__aiquery_{secrets.token_hex(4)}_"
@@ -53,7 +55,7 @@ class DuckDBEngine:
         for name, (function, result, kind) in self._udfs.items():
             connection.create_function(
                 self._udf + name,
-                _untyped(function),
+                _untyped(function, kept_while_open),
                 None,
                 result,
                 type=kind,
@@ -162,6 +164,11 @@ class DuckDBEngine:
         return carriers.carry(self._host.collect(usage, self._udf + statement, tickets.to_pylist()))
 
 
-def _untyped(function: Callable[..., Any]) -> Callable[..., Any]:
+def _untyped(function: Callable[..., Any], kept: object) -> Callable[..., Any]:
     """Hide the annotations, from which DuckDB would infer parameter types: ours take any."""
-    return lambda *arguments: function(*arguments)
+
+    def udf(*arguments: Any) -> Any:
+        return function(*arguments)
+
+    udf.__dict__["kept"] = kept
+    return udf

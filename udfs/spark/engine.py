@@ -98,6 +98,12 @@ class SparkEngine:
             else:
                 self._spark.sparkContext.cancelAllJobs()
 
+    def is_stopped(self) -> bool:
+        """It asks neither the JVM nor a server."""
+        if engine_kind(self._spark) == "connect":
+            return bool(self._spark.is_stopped)
+        return self._spark.sparkContext._jsc is None
+
     def close(self) -> None:
         with contextlib.suppress(Exception):  # the session may be stopped already
             self._undo.close()
