@@ -92,6 +92,7 @@ class Runtime:
         """Run on the event loop, once the last call has ended."""
 
     def bind(self, usage: Usage) -> Binding:
+        self.loop.refuse_if_inherited()
         plan = self.plan(usage)
         interrupts.arm()
         if self.tracer.enabled:

@@ -32,15 +32,17 @@ class BackgroundLoop:
         """Whether this is a forked process, where the loop's thread does not exist."""
         return self._process != os.getpid()
 
-    def start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+    def refuse_if_inherited(self) -> None:
         if self.is_inherited:
-            work.close()
             raise SetupError(
                 "This registration belongs to the process that this one was forked from. "
                 "Open a connection in this process, and call aiquery.register on it."
             )
-        if self._closed:
+
+    def start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        if self._closed or self.is_inherited:
             work.close()
+            self.refuse_if_inherited()
             raise SetupError("This registration is closed. Register again, and build the query again.")
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
