@@ -110,6 +110,26 @@ def test_randomness_and_the_clock_do_not_make_a_result_pay_again(engine, server,
     assert server.count == len(first)
 
 
+def test_a_random_view_or_relation_gives_a_result_the_same_rows(duckdb_engine, server, con):
+    ai = duckdb_engine.register()
+    duckdb_engine.questions(1000)
+    con.execute("CREATE VIEW drawn AS SELECT id, q || now() AS q FROM t USING SAMPLE 10")
+    some = con.sql("FROM t ORDER BY random() LIMIT 10")
+    for table in ("drawn", "some"):
+        result = ai.sql(ASKED.format("bot").replace("FROM t", f'FROM "{table}"'))
+        assert result.fetchall() == result.fetchall()
+    assert server.count == 2 * len(some)
+
+
+def test_a_dataframe_whose_requests_read_the_clock_is_not_sent_twice(spark_engine, spark, server):
+    spark_engine.register()
+    spark_engine.questions(4)
+    frame = spark.sql(ASKED.format("bot").replace(", q,", ", q || now(),"))
+    frame.collect()
+    assert "This DataFrame reads the clock" in str(spark_engine.error(frame.select("r")))
+    assert server.count == 4
+
+
 @pytest.mark.parametrize(
     "definition, query",
     [

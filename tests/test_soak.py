@@ -146,7 +146,8 @@ def test_an_outage_a_poisoned_row_and_three_crashes(server, tmp_path, engine_nam
     script = f"""{CONNECT[engine_name]}
 ai = aiquery.register(con, endpoints=endpoints, max_concurrency=32, retry_delay={0.5 * seconds / 180})
 query = "SELECT id, ai_query('bot', 'q' || id, failOnError => false) FROM range(6000) t(id)"
-result = [[row[0], *(row[1].values() if isinstance(row[1], dict) else row[1])] for row in fetch(ai.sql(query, run="night"))]
+rows = fetch(ai.sql(query, run="night"))
+result = [[number, r["result"], r["errorMessage"]] for number, r in rows]
 """
     for has_come in (
         lambda: agent.runs.total() > 1000,

@@ -101,6 +101,8 @@ class Task:
     """How many partitions there are. If that changes, rows are in other places."""
     is_cut: bool = False
     """Whether a limit or a filter may have kept some of the partition's rows from the call."""
+    reads_clock: bool = False
+    """If so, a row may have another request whenever the query runs."""
     doubt: Literal["copy", "unknown"] | None = None
     """A `copy` gets some of the rows that the site has had. If `unknown`, an equal request may be any row."""
 

@@ -70,41 +70,54 @@ class Identity:
 
 def plan(session: Session, sql: str, params: Parameters, identity: Identity | None = None) -> Explanation:
     calls = calls_with(session, session.ai.settings.prefix)
-    # On Spark, a call learns its result while it is analysed.
-    result = identity.name if identity and session.on_duckdb else None
     source = None
     try:
         source = Source(sql, session.dialect)
-        has_calls = any(call_places(source, calls.signatures))
-        if not has_calls and not session.on_duckdb:
-            return Explanation(sql, params, (), ())
-        numbered, named = with_named_parameters(source, params)
-        statement = find_query(numbered)
-        query, planner = statement.query, Planner(session, calls, named, result=result)
-        with session.ai.runtime.bound_plans() as bound:
-            # The user's own parameters, where possible, since a column may be named after them.
-            planner.expect(*((query.text, used(named, query.text)) if statement.before else (sql, params)))
-        # A view's readers bring their own filters and limits, which a plan made now could hold back.
-        if statement.is_view or not (has_calls or bound):
-            return Explanation(sql, params, (), ())
-        is_read_later = not statement.before and session.ai.settings.placement == "driver"
-        is_per_row = any(plan.per_row for plan in bound) and session.ai.settings.placement == "driver"
-        query = planner.opened(query)
-        if is_read_later:
-            query = steady.with_clock_stopped(session, query, identity.clock if identity else {})
-        planned = planner.best_labelled(query) if is_per_row else planner.best(query)
-        if planned is None and not result and query.text == statement.query.text:
-            planned = query.text
-        planned = planned or planner.checked(query.text)
-        rules = planner.rules + (planner.ways_to_keep(planned) if is_read_later and session.on_duckdb else ())
-        if planned == statement.query.text:
-            return Explanation(sql, params, rules, planner.notes)
-        whole = statement.around(planned)
-        return Explanation(whole, used(named, whole), rules, planner.notes)
+        # On DuckDB the calls may all be in views.
+        if session.on_duckdb or any(call_places(source, calls.signatures)):
+            return _plan(session, calls, source, params, identity)
+        return Explanation(sql, params, (), ())
     except Unsure as doubt:
-        if result and source and is_run_as_written(source):
-            sql = in_result(source, calls.signatures, result).text
-        return Explanation(sql, params, (), (str(doubt),) if not source or has_calls else ())
+        if source and not any(call_places(source, calls.signatures)):
+            return Explanation(sql, params, (), ())
+        if source and identity and session.on_duckdb and is_run_as_written(source):
+            sql = in_result(source, calls.signatures, identity.name).text
+        return Explanation(sql, params, (), (str(doubt),))
+
+
+def _plan(
+    session: Session, calls: Calls, source: Source, params: Parameters, identity: Identity | None
+) -> Explanation:
+    numbered, named = with_named_parameters(source, params)
+    statement = find_query(numbered)
+    query = statement.query
+    # On Spark, a call learns its result while it is analysed.
+    planner = Planner(session, calls, named, result=identity.name if identity and session.on_duckdb else None)
+    with session.ai.runtime.bound_plans() as bound:
+        # The user's own parameters, where possible, since a column may be named after them.
+        planner.expect(
+            *((query.text, used(named, query.text)) if statement.before else (source.text, params))
+        )
+    # A view's readers bring their own filters and limits, which a plan made now could hold back.
+    if statement.is_view or (session.on_duckdb and not bound and planner.is_bound):
+        return Explanation(source.text, params, (), ())
+
+    keeps_answers = session.ai.settings.placement == "driver"
+    is_read_later = keeps_answers and not statement.before
+    if is_read_later and identity and session.on_duckdb:
+        steady.store_random_variables(session, source.text)
+    query = planner.opened(query, is_read_later)
+    if is_read_later:
+        query = steady.with_clock_stopped(session, query, identity.clock if identity else {})
+    is_labelled = keeps_answers and any(plan.per_row for plan in bound)
+    sql = planner.best_labelled(query) if is_labelled else planner.best(query)
+    if sql is None:
+        is_untouched = query.text == statement.query.text and not (identity and session.on_duckdb)
+        sql = query.text if is_untouched else planner.checked(query.text)
+    rules = planner.rules + (planner.ways_to_keep(sql) if is_read_later and session.on_duckdb else ())
+    if sql == statement.query.text:
+        return Explanation(source.text, params, rules, planner.notes)
+    return Explanation(whole := statement.around(sql), used(named, whole), rules, planner.notes)
 
 
 class Planner:
@@ -131,9 +144,16 @@ class Planner:
                 raise
             self._expected = None
 
-    def opened(self, source: Source) -> Source:
+    @property
+    def is_bound(self) -> bool:
+        return self._expected is not None
+
+    def opened(self, source: Source, is_read_later: bool) -> Source:
         """With the views and macros that hold calls written out."""
-        if self._hides_calls(source):
+        session = self._session
+        if self._hides_calls(source) or (
+            is_read_later and session.on_duckdb and views.has_unsteady_views(session)
+        ):
             with contextlib.suppress(Unsure):
                 opened = views.opened(self._session, source, self._calls)
                 self.checked(opened.text)
@@ -152,7 +172,7 @@ class Planner:
         source = Source(sql, self._session.dialect)
         if self._hides_calls(source):
             return (steady.AT_ONCE_RULE,)
-        if not steady.MAY_BE_RANDOM.search(sql):
+        if not steady.UNSTEADY.search(sql):
             return ()
         try:
             inputs = steady.random_inputs(query := self.planned_query(source))

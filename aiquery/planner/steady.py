@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+import duckdb
 from sqlglot import exp
 
 from aiquery.planner.blocks import subquery
@@ -10,12 +11,15 @@ from aiquery.planner.calls import enclosing, is_random
 from aiquery.planner.query import Query
 from aiquery.planner.session import Session, used
 from aiquery.planner.statement import clock_readings
-from aiquery.planner.syntax import Node, Source, Span, Unsure, ancestors, span_of
+from aiquery.planner.syntax import Node, Source, Span, Unsure, ancestors, quoted, span_of
 
 STORED_RULE = "random rows stored"
 AT_ONCE_RULE = "runs at once"
 
-MAY_BE_RANDOM = re.compile("rand|uuid|sample|nextval|shuffle", re.IGNORECASE)
+UNSTEADY = re.compile(
+    r"\b(random|\w*uuid\w*|nextval|now|today|get_current_\w+)\s*\(|\b(USING\s+SAMPLE|TABLESAMPLE|current_(date|time\w*))\b",
+    re.IGNORECASE,
+)
 
 
 def with_clock_stopped(session: Session, source: Source, readings: dict[str, str]) -> Source:
@@ -27,6 +31,15 @@ def with_clock_stopped(session: Session, source: Source, readings: dict[str, str
             readings[reading] = f"CAST('{value}' AS {kind})"
         edits[span] = readings[reading]
     return Source(Span(source, 0, len(source.text)).text(edits), source.dialect)
+
+
+def store_random_variables(session: Session, sql: str) -> None:
+    """A relation that the query reads by its name would run anew for each look at the result."""
+    for name, value in session.kept_for(sql).variables.items():
+        if type(value) is duckdb.DuckDBPyRelation and UNSTEADY.search(value.sql_query()):
+            with session.only_binding() as calls:
+                session.schema(f"FROM {quoted(name, 'duckdb')}", None)
+            session.variables[name] = value if calls else value.materialize()
 
 
 class Input(NamedTuple):

@@ -15,6 +15,7 @@ from aiquery.planner.calls import Calls
 from aiquery.planner.query import cte_of
 from aiquery.planner.session import Session
 from aiquery.planner.statement import find_query
+from aiquery.planner.steady import UNSTEADY
 from aiquery.planner.syntax import Node, Source, Span, Unsure, place, quoted, span_of, text
 
 _DEEPEST = 32
@@ -41,7 +42,13 @@ class _Definition(NamedTuple):
     schema: str
 
 
+def has_unsteady_views(session: Session) -> bool:
+    views = session.run("SELECT sql FROM duckdb_views() WHERE NOT internal", None).fetchall()
+    return any(UNSTEADY.search(sql) for (sql,) in views)
+
+
 def opened(session: Session, source: Source, calls: Calls) -> Source:
+    """Also those that are random or read the clock, so that `steady.py` sees that."""
     rows = session.run(_DEFINITIONS, None).fetchall()
     ours = {f"{name}(" for name in calls.signatures}
     definitions = {name: _Definition(*rest) for name, *rest in rows if name not in ours and name[:2] != "__"}
@@ -62,7 +69,7 @@ def opened(session: Session, source: Source, calls: Calls) -> Source:
 
 
 def _holding_calls(definitions: dict[str, _Definition], ours: set[str]) -> set[str]:
-    holding, known = set(ours), 0
+    holding, known = ours | {name for name, found in definitions.items() if UNSTEADY.search(found.sql)}, 0
     while known < len(holding):
         known = len(holding)
         holding |= {name for name, definition in definitions.items() if holding & _words(definition.sql)}

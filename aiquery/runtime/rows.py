@@ -146,6 +146,11 @@ class Look:
                     "the rows come in another order than when this result was last read, and some have equal "
                     "requests."
                 )
+            if task.reads_clock and not count and self._was_read(task, position):
+                raise SetupError(
+                    "This DataFrame reads the clock, and its requests differ from when it was last read, so its "
+                    "rows would be sent twice. Put the time in as a literal, or cache() the DataFrame."
+                )
             if unclaimed is not None:
                 known[name] = unclaimed
                 return unclaimed
@@ -156,9 +161,12 @@ class Look:
         return number
 
     def _has_moved(self, task: Task, position: int) -> bool:
-        """Whether an earlier look would have had the row at this position."""
+        return not self._known.has_layout(task) or self._was_read(task, position)
+
+    def _was_read(self, task: Task, position: int) -> bool:
+        """Whether an earlier look would have had a row at this position."""
         extent = self._extents_before.get(task.partition, {}).get(task.site)
-        return not self._known.has_layout(task) or (extent is not None and extent.covers(position))
+        return extent is not None and extent.covers(position)
 
     def _take(self, digest: bytes, number: int) -> bool:
         """Whether no other row of this look has that number."""

@@ -35,11 +35,12 @@ class EqualRequests:
         if self.in_a_function:
             call = "ai_query('bot', x, failOnError => false)"
             body = f"coalesce({call}.result, {call}.errorMessage)" if self.pick(0, 1) else f"{call}.result"
-            self.definitions.append(
-                f"CREATE OR REPLACE {self.pick('', 'TEMP')} MACRO ask_{seed}(x) AS coalesce({body}, 'failed')"
+            head = (
+                f"{self.pick('', 'TEMP')} MACRO ask_{seed}(x) AS"
                 if self.on_duckdb
-                else f"CREATE OR REPLACE TEMP FUNCTION ask_{seed}(x STRING) RETURNS STRING RETURN coalesce({body}, 'failed')"
+                else f"TEMP FUNCTION ask_{seed}(x STRING) RETURNS STRING RETURN"
             )
+            self.definitions.append(f"CREATE OR REPLACE {head} coalesce({body}, 'failed')")
         self.seed = seed
         self.sql = self.around(self.rows())
 
@@ -50,7 +51,8 @@ class EqualRequests:
         """An answer, which has a `#`, or some text without one for a failure."""
         if self.in_a_function:
             return f"ask_{self.seed}(q)"
-        return f"coalesce(ai_query('bot', {self.pick('q', 't.q', 'request => q')}, failOnError => false).result, 'failed')"
+        request = self.pick("q", "t.q", "request => q")
+        return f"coalesce(ai_query('bot', {request}, failOnError => false).result, 'failed')"
 
     def select(self):
         is_written_once = self.pick(False, True)

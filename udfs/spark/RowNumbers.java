@@ -12,6 +12,9 @@ import org.apache.spark.sql.catalyst.expressions.*;
 import org.apache.spark.sql.catalyst.plans.logical.*;
 import org.apache.spark.sql.catalyst.rules.Rule;
 import org.apache.spark.sql.catalyst.trees.TreeNode;
+import org.apache.spark.sql.catalyst.trees.TreePattern;
+import org.apache.spark.sql.execution.QueryExecution;
+import org.apache.spark.sql.execution.SQLExecution;
 import org.apache.spark.sql.types.*;
 import scala.Option;
 import scala.collection.JavaConverters;
@@ -46,6 +49,11 @@ public class RowNumbers extends Rule {
         if (!children.isEmpty()) plan = (LogicalPlan) plan.withNewChildren(seq(children));
         PythonUDF udf = ours(plan);
         return udf == null || udf.children().size() > 1 ? plan : numbered((ArrowEvalPython) plan, udf);
+    }
+
+    public boolean readsClock(long executionId) {
+        QueryExecution query = SQLExecution.getQueryExecution(executionId);
+        return query != null && query.analyzed().containsPattern(TreePattern.CURRENT_LIKE());
     }
 
     /** Those of the RDDs in which a running stage evaluates Python. */

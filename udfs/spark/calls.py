@@ -80,6 +80,7 @@ class Calls:
             partition=source.partition,
             reading=None if source.is_copy else secrets.token_hex(4),
             layout=self._layout(source.stage),
+            reads_clock=self._reads_clock(source.execution),
             is_cut=source.is_cut or source.is_copy,
         )
 
@@ -92,6 +93,9 @@ class Calls:
 
     def _set_rules(self, rules: list[Any]) -> None:
         getattr(self._methods, "extraOptimizations_$eq")(self._spark._jvm.PythonUtils.toSeq(rules))
+
+    def _reads_clock(self, execution: str) -> bool:
+        return execution.isdecimal() and bool(self._rule.readsClock(int(execution)))
 
     def _partition_counts(self, stage: int) -> frozenset[int]:
         return frozenset(self._rule.partitionCounts(self._spark.sparkContext._jsc.sc(), stage))
