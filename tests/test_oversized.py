@@ -139,13 +139,17 @@ def test_large_replies_that_wait_for_memory_all_arrive(engine, server):
     assert engine.column("SELECT length(ai_query('bot', q)) FROM t") == [900_000] * 64
 
 
-def test_long_answers_are_held_once(server, tmp_path):
-    server.answer = lambda call: call.text.ljust(300_000)
-    query = (
-        "SELECT sum(length(ai_query('model', 'q' || i, failOnError => false).result)) FROM range(2100) t(i)"
+@pytest.mark.parametrize("engine_name", ["duckdb", "spark"])
+def test_long_answers_are_held_once(server, tmp_path, engine_name):
+    """One is slow, so the later ones wait behind it."""
+    server.answer, server.delay = (
+        lambda call: call.text.ljust(300_000),
+        lambda call: 3 * (call.text == "q300"),
     )
+    rows = "range(2100) t(i)" if engine_name == "duckdb" else "range(0, 2100, 1, 1) t(i)"
+    query = f"SELECT sum(length(ai_query('model', 'q' || i, failOnError => false).result)) FROM {rows}"
     with Child(tmp_path) as child:
-        child.run(CONNECT["duckdb"])
+        child.run(CONNECT[engine_name])
         child.run("ai = aiquery.register(con, endpoints=endpoints)", endpoints=server.endpoints)
         assert child.run("result = fetch(con.sql(query))", query=query) == [[2100 * 300_000]]
         kilobytes = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{child.process.pid}/status").read_text())[1]

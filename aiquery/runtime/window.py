@@ -24,6 +24,8 @@ _WINDOWS_AHEAD_AT_FIRST = 8
 _AHEAD_PER_ROW_DELIVERED = 16
 _MOST_AHEAD = 50_000
 _MOST_IN_ONE_DELIVERY = 2048
+_BYTES_IN_ONE_DELIVERY = 16 * 2**20
+_ROWS_A_READ = 128
 
 
 class Window:
@@ -66,11 +68,21 @@ class Window:
         entries = []
         if self._ready and self._may_deliver(last):
             count = self._ready if runtime.tracer.enabled else min(self._ready, _MOST_IN_ONE_DELIVERY)
-            entries = runtime.results(claim, [self._keys.popleft() for _ in range(count)])
-            self._ready -= count
-            self._delivered += count
-            self._last_delivery = time.monotonic()
+            entries = self._take(count)
+            self._ready -= len(entries)
+            self._delivered += len(entries)
+            if len(entries) == count:
+                self._last_delivery = time.monotonic()
         return entries, self._room()
+
+    def _take(self, most: int) -> list[Entry | None]:
+        entries: list[Entry | None] = []
+        size = 0
+        while len(entries) < most and size < _BYTES_IN_ONE_DELIVERY:
+            keys = [self._keys.popleft() for _ in range(min(most - len(entries), _ROWS_A_READ))]
+            entries += (read := self._runtime.results(self._claim, keys))
+            size += sum(len(entry.value) for entry in read if entry)
+        return entries
 
     def _worth_a_turn(self, last: bool) -> bool:
         if not self._claim.unfinished:

@@ -4,7 +4,7 @@ The UDF returns a struct with one field filled. The macro casts it to a struct o
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -14,14 +14,12 @@ import pyarrow as pa
 from ..joining import joined
 
 _ROWS_AS_PYTHON_VALUES = 256
-_VECTOR = pa.list_(pa.float32())
 # These types travel as they are. Any other travels as JSON text.
-_NATIVE = {
-    "text": pa.string(),
-    "text_or_error": pa.struct([("result", pa.string()), ("errorMessage", pa.string())]),
-    "vector": _VECTOR,
-    "vector_or_error": pa.struct([("result", _VECTOR), ("errorMessage", pa.string())]),
-}
+_NATIVE = [
+    kind
+    for result in (pa.string(), pa.list_(pa.float32()))
+    for kind in (result, pa.struct([("result", result), ("errorMessage", pa.string())]))
+]
 _SCALARS = {
     pa.bool_(): "BOOLEAN",
     pa.int8(): "TINYINT",
@@ -51,24 +49,26 @@ def type_sql(kind: pa.DataType) -> str:
     return _SCALARS[kind]
 
 
-CARRIER_SQL = f"STRUCT(json JSON, {', '.join(f'{name} {type_sql(t)}' for name, t in _NATIVE.items())})"
+class Carrier:
+    """`fixed_types` are those of functions whose result always has one type. They travel as they are, too."""
 
+    def __init__(self, fixed_types: Iterable[pa.DataType]) -> None:
+        native = dict.fromkeys([*_NATIVE, *(kind for kind in fixed_types if pa.types.is_struct(kind))])
+        self._fields = {kind: f"native{number}" for number, kind in enumerate(native)}
+        self.sql = (
+            f"STRUCT(json JSON, {', '.join(f'{name} {type_sql(t)}' for t, name in self._fields.items())})"
+        )
 
-def shape(kind: pa.DataType) -> str:
-    """The `from_json` structure of the struct that holds just this type's field."""
-    return json.dumps({_field(kind): type_sql(kind)})
+    def shape(self, kind: pa.DataType) -> str:
+        """The `from_json` structure of the struct that holds just this type's field."""
+        return json.dumps({self._fields.get(kind, "json"): type_sql(kind)})
 
-
-def carry(results: pa.Array) -> pa.StructArray:
-    types = {"json": pa.string(), **_NATIVE}
-    fields = {name: pa.nulls(len(results), kind) for name, kind in types.items()}
-    name = _field(results.type)
-    fields[name] = results if name in _NATIVE else joined(_as_json(results))
-    return pa.StructArray.from_arrays(list(fields.values()), list(fields))
-
-
-def _field(kind: pa.DataType) -> str:
-    return next((name for name, native in _NATIVE.items() if native == kind), "json")
+    def carry(self, results: pa.Array) -> pa.StructArray:
+        fields = {name: pa.nulls(len(results), kind) for kind, name in self._fields.items()}
+        fields = {"json": pa.nulls(len(results), pa.string()), **fields}
+        name = self._fields.get(results.type, "json")
+        fields[name] = joined(_as_json(results)) if name == "json" else results
+        return pa.StructArray.from_arrays(list(fields.values()), list(fields))
 
 
 def _as_json(results: pa.Array) -> Iterator[pa.Array]:

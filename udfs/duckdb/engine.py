@@ -25,6 +25,7 @@ class DuckDBEngine:
         self._connection = connection
         self._host = host
         self._udf = f"__aiquery_{secrets.token_hex(4)}_"
+        self._carrier = carriers.Carrier(signature.plain_type for signature in host.signatures.values())
         self._tokens = Tokens()
         self._queries = Queries(prefix, self._udf)
         self._planning: set[int] = set()
@@ -41,7 +42,7 @@ class DuckDBEngine:
             "check": (self._check, "VARCHAR", "native"),
             "usage": (self._usage_id, "INTEGER", "native"),
             "per_row": (lambda text: self._bind(text).per_row, "BOOLEAN", "native"),
-            "shape": (lambda text: carriers.shape(self._bind(text).result_type), "VARCHAR", "native"),
+            "shape": (lambda text: self._carrier.shape(self._bind(text).result_type), "VARCHAR", "native"),
             # Only a type survives from binding to execution, so the site's number is a field's name.
             "site": (lambda _: json.dumps({f"site{next(self._sites)}": "INT"}), "VARCHAR", "native"),
             "token": (lambda rows: pa.array(self._tokens.take(len(rows))), "BIGINT", "arrow"),
@@ -50,7 +51,7 @@ class DuckDBEngine:
             "meet": (self._meet, "VARCHAR", "native"),
             "read_plan": (self._read_plan, "UBIGINT", "native"),
             "submit": (self._submit, "BLOB", "arrow"),
-            "collect": (self._collect, carriers.CARRIER_SQL, "arrow"),
+            "collect": (self._collect, self._carrier.sql, "arrow"),
         }
         for name, (function, result, kind) in self._udfs.items():
             connection.create_function(
@@ -160,8 +161,8 @@ class DuckDBEngine:
     def _collect(self, usages: Any, statements: Any, tickets: Any) -> pa.Array:
         usage, statement = self._usages[usages[0].as_py()], statements[0].as_py()
         if self._only_binds():
-            return carriers.carry(pa.nulls(len(tickets), pa.string()))
-        return carriers.carry(self._host.collect(usage, self._udf + statement, tickets.to_pylist()))
+            return self._carrier.carry(pa.nulls(len(tickets), pa.string()))
+        return self._carrier.carry(self._host.collect(usage, self._udf + statement, tickets.to_pylist()))
 
 
 def _untyped(function: Callable[..., Any], kept: object) -> Callable[..., Any]:
