@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import logging
 import multiprocessing.util
+import sys
 import threading
 import weakref
 from typing import Any
@@ -156,7 +157,7 @@ class Installation:
 
     def _close_soon(self, lease: object) -> None:
         """Called wherever the lease is freed: on any thread, under any lock. So it waits for nothing."""
-        if self in _live:
+        if not sys.is_finalizing() and self in _live:
             interrupts.stop_listening(self.cancel)  # here, as only the main thread can put the handler back
             self.runtime.loop.post(
                 lambda: threading.Thread(target=self.close_unasked, name="aiquery-close", daemon=True).start()

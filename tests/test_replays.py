@@ -63,6 +63,18 @@ def test_the_same_text_is_a_replay_only_over_the_same_rows(engine, server, run):
     assert len({answer for table in answers[:4] for answer in table}) == server.count == 8
 
 
+def test_a_loop_of_updates_gives_each_row_its_own_answer(duckdb_engine, server, con):
+    duckdb_engine.questions(6, distinct=2)
+    con.execute("CREATE TABLE w AS SELECT id, q, NULL::TEXT AS a FROM t")
+    with (ai := duckdb_engine.register()).run("queue"):
+        for _ in range(6):
+            ai.sql("UPDATE w SET a = ai_query('bot', q) WHERE id = (SELECT min(id) FROM w WHERE a IS NULL)")
+        assert duckdb_engine.value("SELECT count(DISTINCT a) FROM w") == server.count == 6
+        for _ in range(2):
+            ai.sql("UPDATE w SET a = ai_query('bot', q)")
+    assert server.count == 12
+
+
 def test_a_query_that_was_only_displayed_goes_on(engine, server, run):
     engine.questions(16_000 if engine.name == "duckdb" else 400)
     with engine.ai.run("looked"):

@@ -266,3 +266,38 @@ def test_a_large_result_is_kept_as_well(duckdb_engine, server):
     result.show()
     assert result.fetchall() == result.order("id").fetchall()
     assert server.count == 20_000
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT id, (SELECT ai_query('bot', q)) FROM t ORDER BY id",
+        "SELECT id, a FROM t, LATERAL (SELECT ai_query('bot', q) AS a) ORDER BY id",
+        "SELECT ai_query('bot', q) FROM t ORDER BY id DESC",
+        "SET threads = 2; SELECT id, ai_query('bot', q) FROM t ORDER BY id;",
+        "SUMMARIZE SELECT ai_query('bot', q) FROM t",
+    ],
+)
+def test_a_result_of_any_shape_stays_the_same(duckdb_engine, server, query):
+    server.answer = lambda call: f"#{call.number}"
+    duckdb_engine.questions(60, distinct=3)
+    result = duckdb_engine.register().sql(query)
+    assert len({tuple(result.fetchall()) for _ in range(8)}) == 1
+    assert server.count == 60
+
+
+def test_a_subquery_that_stands_alone_is_called_once(duckdb_engine, server):
+    duckdb_engine.questions(6)
+    duckdb_engine.register().sql("SELECT id, (SELECT ai_query('bot', 'Hello')) FROM t").fetchall()
+    assert server.count == 1
+
+
+@pytest.mark.parametrize(("columns", "calls_for_the_last_page"), [("", 6), ("id, ", 2)])
+def test_the_pages_of_a_result_make_up_the_whole(duckdb_engine, server, columns, calls_for_the_last_page):
+    server.answer = lambda call: f"#{call.number}"
+    duckdb_engine.questions(6, distinct=1)
+    result = duckdb_engine.register().sql(f"SELECT {columns}ai_query('bot', q) FROM t")
+    last = result.limit(2, 4).fetchall()
+    assert server.count == calls_for_the_last_page
+    assert [*result.limit(2).fetchall(), *result.limit(2, 2).fetchall(), *last] == result.fetchall()
+    assert server.count == 6

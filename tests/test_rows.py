@@ -1,5 +1,6 @@
 """A row is right, or the statement is refused. `ai.sql` is never refused."""
 
+import duckdb
 import pytest
 
 from tests.servers.counting import status
@@ -82,6 +83,21 @@ def test_a_product_does_not_call_again(spark_engine, spark, server):
     assert len(set(spark_engine.rows(query))) == server.count == 8
 
 
+@pytest.mark.parametrize("around", ["SELECT * FROM ({})", "CREATE TABLE p AS FROM ({})"])
+def test_planning_a_pivot_within_a_query_sends_nothing(duckdb_engine, server, around):
+    duckdb_engine.questions(6, distinct=2)
+    ai, query = (
+        duckdb_engine.register(),
+        around.format(f"PIVOT (SELECT {CALL} AS r FROM t) ON r USING count(*)"),
+    )
+    ai.explain(query)
+    ai.estimate(query)
+    assert server.count == 0
+    result = ai.sql(query)
+    assert (ai.sql("FROM p") if "TABLE" in around else result).fetchall() == [(1,) * 6]
+    assert server.count == 6
+
+
 @pytest.mark.parametrize("on", ["r", "r, s"])
 def test_a_pivot_that_finds_its_columns_calls_once(duckdb_engine, server, run_on_duckdb, on):
     duckdb_engine.questions(20, distinct=4)
@@ -142,3 +158,73 @@ def test_threads_do_not_mix_up_the_copies_of_a_call(duckdb_engine, server, con, 
     rows = con.sql(f"SELECT {CALL}, lower({CALL}) FROM 'many.parquet'").fetchall()
     assert all(a == b for a, b in rows)
     assert len(set(rows)) == server.count == 8192
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "(SELECT max(name) FROM people WHERE people.id = c)",
+        "list_transform([0], lambda id: 'p' || (c + id))[1]",
+    ],
+)
+@pytest.mark.parametrize("argument", ["id", "t.id"])
+def test_a_macro_sends_what_it_does_in_plain_sql(duckdb_engine, server, con, body, argument):
+    server.answer, ai = lambda call: call.text, duckdb_engine.register()
+    duckdb_engine.questions(4)
+    con.execute("CREATE TABLE people AS SELECT id, 'p' || id AS name FROM t")
+    con.execute(f"CREATE MACRO greet(c) AS ai_query('bot', {body})")
+    query = f"SELECT id, greet({argument}) FROM t ORDER BY id"
+    result = ai.sql(query)
+    assert result.fetchall() == result.fetchall() == con.sql(query).fetchall()
+    assert server.count == 8
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        f"UPDATE w SET a = {CALL} WHERE id = 0 OR {CALL} LIKE 'q%'",
+        f"UPDATE w AS x SET a = CASE WHEN id % 2 = ? THEN {CALL} ELSE lower({CALL}) END",
+        f"UPDATE w SET a = s.a FROM (SELECT id, {CALL} AS a FROM t WHERE id = 0 OR {CALL} > '') s WHERE s.id = w.id",
+        "DELETE FROM w WHERE id < 3; MERGE INTO w USING (SELECT id, q AS r FROM t) s ON w.id = s.id "
+        "WHEN MATCHED THEN UPDATE SET a = ai_query('bot', r) "
+        "WHEN NOT MATCHED AND ai_query('bot', r) > '' THEN INSERT VALUES (s.id, r, ai_query('bot', r))",
+    ],
+)
+def test_a_statement_that_changes_a_table_calls_once_for_each_row(duckdb_engine, server, con, statement):
+    duckdb_engine.questions(6, distinct=3)
+    con.execute("CREATE TABLE w AS SELECT id, q, NULL::TEXT AS a FROM t")
+    duckdb_engine.register().sql(statement, [0] if "?" in statement else None)
+    assert duckdb_engine.value("SELECT count(DISTINCT a) FROM w WHERE starts_with(a, q)") == server.count == 6
+
+
+def test_each_cell_of_a_columns_expression_has_its_own_call(duckdb_engine, server):
+    result = duckdb_engine.register().sql(
+        "SELECT ai_query('bot', COLUMNS(*)) FROM (VALUES ('x', 'x')) v(a, b)"
+    )
+    assert len(set(*result.fetchall())) == server.count == 2
+
+
+def test_where_may_use_a_field_of_a_calls_alias(duckdb_engine, server):
+    server.answer = lambda call: status(400) if call.number < 2 else f"#{call.number}"
+    duckdb_engine.questions(6, distinct=2)
+    result = duckdb_engine.register().sql("SELECT ai_invoke('bot', q) r FROM t WHERE r.status = 'completed'")
+    assert len({r["result"] for (r,) in result.fetchall()}) == len(result.fetchall()) == 4
+    assert server.count == 6
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        f"SELECT {CALL} FROM t wher id = 1",
+        f"SELECT {CALL}, no FROM t",
+        f"SELECT no.no, {CALL} FROM t",
+        f"UPDATE t SET no = {CALL}",
+        f"SELECT {CALL} FROM t; SELEC 1",
+    ],
+)
+def test_the_engines_error_quotes_what_the_user_wrote(duckdb_engine, server, statement):
+    duckdb_engine.questions(2)
+    with pytest.raises(duckdb.Error) as caught:
+        duckdb_engine.register().sql(statement).fetchall()
+    assert "=>" not in str(caught.value)
+    assert server.count == 0

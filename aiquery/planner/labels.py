@@ -13,26 +13,56 @@ from collections.abc import Hashable
 
 from sqlglot import exp
 
-from aiquery.planner.blocks import is_star
+from aiquery.planner.blocks import is_star, subquery
 from aiquery.planner.bounds import follow_answers
 from aiquery.planner.calls import BINDS_NAMES, enclosing, is_aggregate
 from aiquery.planner.query import Query
 from aiquery.planner.rewrite import named_as_before
 from aiquery.planner.rules.calls_last import items_used_by
-from aiquery.planner.syntax import Node, Span, Unsure, in_scope, place, span_of, text
+from aiquery.planner.session import Refused
+from aiquery.planner.syntax import Node, Span, Unsure, in_scope, place, span_of, text, within_brackets
 from aiquery.udfs import LABEL
 
+_MOST_ROWS_COMPARED = 1_000_000
 
-def labelled(query: Query) -> str:
+
+def labelled(query: Query, with_outer_rows: bool = False) -> str:
+    """`with_outer_rows` has a correlated subquery's label hold the row that it is run for."""
     follow_answers(query)
     sites: dict[Hashable, int] = {}
-    selects = {id(call.parent_select): call.parent_select for call in query.all_calls}
-    for select in filter(None, selects.values()):
+    for select in _selects(query):
         with query.if_sure():
-            _label_calls(query, select, sites)
+            _label_calls(query, select, sites, _outer_columns(query, select) if with_outer_rows else {})
+    if isinstance(query.tree, exp.Update | exp.Delete | exp.Merge):
+        _label_changes(query, sites)
     for block in query.blocks:
         query.edits[block.span] = named_as_before(query, block, block.span.text(query.edits))
     return query.sql()
+
+
+def counts_of_repeats(query: Query) -> list[str]:
+    """For each SELECT with calls, a query that gives 0 if no two of its rows have one label. None makes a call."""
+    follow_answers(query)
+    checks = []
+    for select in _selects(query):
+        block = query.block_of(select)
+        fed = {id(node) for call in query.all_calls for node in query.downstream(call)}
+        if not block or any(id(source) in fed for source in block.sources):
+            raise Unsure("its rows cannot be read without calls")
+        label = _label(query, 0, list(_columns(query, select)))
+        rows = f"SELECT {label} AS label {block.rows({}, [])[0]} LIMIT {_MOST_ROWS_COMPARED + 1}"
+        count = f"count(*) - least(count(DISTINCT label), {_MOST_ROWS_COMPARED})"
+        checks.append(query.standalone(select, f"SELECT {count} FROM {subquery(rows)}"))
+    return checks
+
+
+def _selects(query: Query) -> list[exp.Select]:
+    return list({id(select): select for call in query.all_calls if (select := call.parent_select)}.values())
+
+
+def _label(query: Query, site: int, names: list[str]) -> str:
+    values = names if query.on_duckdb else [f"CAST({name} AS STRING)" for name in names]
+    return f"{'hash' if query.on_duckdb else 'xxhash64'}({', '.join([str(site), *values])})"
 
 
 def _add_argument(query: Query, call: Node, argument: str) -> None:
@@ -41,11 +71,11 @@ def _add_argument(query: Query, call: Node, argument: str) -> None:
     query.edits[Span(source, after_arguments, end)] = f", {argument})"
 
 
-def _label_calls(query: Query, select: exp.Select, sites: dict[Hashable, int]) -> None:
+def _label_calls(query: Query, select: exp.Select, sites: dict[Hashable, int], outer: dict[str, str]) -> None:
     calls, block = [call for call in query.all_calls if call.parent_select is select], query.block_of(select)
     known = block.keys(query.calls, without="failOnError") if block else {}
     keys = [known.get(id(call)) or query.calls.key(call, without="failOnError") for call in calls]
-    on_groups, columns = _calls_on_groups(query, select, calls, keys), _columns(query, select)
+    on_groups, columns = _calls_on_groups(query, select, calls, keys), _columns(query, select) | outer
     # A join's condition does not see every table, and Spark makes its call before the join.
     joining = {key: call for key, call in zip(keys, calls, strict=True) if _is_in_a_join(call)}
 
@@ -54,15 +84,58 @@ def _label_calls(query: Query, select: exp.Select, sites: dict[Hashable, int]) -
         if key in joining:
             tables = {column.table.lower() for column in joining[key].find_all(exp.Column)}
             names = [name for name, table in columns.items() if table and {table} == tables]
-        values = names if query.on_duckdb else [f"CAST({name} AS STRING)" for name in names]
-        site = sites.setdefault((id(select), key), len(sites))
-        label = f"{'hash' if query.on_duckdb else 'xxhash64'}({', '.join([str(site), *values])})"
+        # DuckDB makes one call of this for each column.
+        names += [
+            f"alias({text(n)})"
+            for n in in_scope([call])
+            if isinstance(n, exp.Columns) and not n.args.get("unpack")
+        ]
+        label = _label(query, sites.setdefault((id(select), key), len(sites)), names)
         # A group goes by one of its rows, whose answer it shares if WHERE has the call too.
         _add_argument(
             query,
             call,
-            f"{LABEL} => min({label})" if id(call) in on_groups and values else f"{LABEL} => {label}",
+            f"{LABEL} => min({label})" if id(call) in on_groups and names else f"{LABEL} => {label}",
         )
+
+
+def _outer_columns(query: Query, select: exp.Select) -> dict[str, str]:
+    """None for a subquery that stands alone, which would otherwise be run for each outer row."""
+    outer, around = select.parent_select, select.find_ancestor(exp.Subquery)
+    if outer is None or around is None or query.block_of(select):
+        return {}
+    try:
+        query.describe(around, f"SELECT 1 FROM {subquery(within_brackets(span_of(around)).text())}")
+    except Refused:
+        return _columns(query, outer) | _outer_columns(query, outer)
+    return {}
+
+
+def _label_changes(query: Query, sites: dict[Hashable, int]) -> None:
+    """The calls of an UPDATE, a DELETE or a MERGE. DuckDB evaluates each of a MERGE's clauses for every row."""
+    calls = [call for call in query.all_calls if not call.parent_select]
+    keys = [query.calls.key(call, without="failOnError") for call in calls]
+    of_new_rows = {key for call, key in zip(calls, keys, strict=True) if _is_of_a_new_row(call)}
+    for call, key in zip(calls, keys, strict=True):
+        columns = _changed_row(query, key in of_new_rows)
+        _add_argument(query, call, f"{LABEL} => {_label(query, sites.setdefault(key, len(sites)), columns)}")
+
+
+def _is_of_a_new_row(call: Node) -> bool:
+    when = call.find_ancestor(exp.When)
+    return bool(when and not when.args.get("matched") and not when.args.get("source"))
+
+
+def _changed_row(query: Query, is_new: bool) -> list[str]:
+    """Without the columns that are set, or the same statement would find other rows the next time."""
+    table = query.tree.args["using" if is_new else "this"]
+    names = query.describe(query.tree, f"FROM {text(table)}")
+    if not is_new:
+        items = (item for update in query.tree.find_all(exp.Update) for item in update.expressions)
+        assigned = {item.this.name.lower() for item in items if isinstance(item, exp.EQ)}
+        names = [name for name in [*names, "rowid"] if name.lower() not in assigned]
+    qualifier = f"{query.quoted(table.alias_or_name)}." if table.alias_or_name else ""
+    return [qualifier + query.quoted(name) for name in names]
 
 
 def _is_in_a_join(call: Node) -> bool:
@@ -100,7 +173,7 @@ def _columns(query: Query, select: exp.Select) -> dict[str, str]:
                 continue
             is_hidden = any(isinstance(node, (exp.Star, *BINDS_NAMES)) for node in enclosing(column))
             may_be_output = column.parts[0].name.lower() in aliases or (
-                isinstance(root, exp.Order) and not column.table
+                isinstance(root, exp.Order) and not column.table and bool(select.args.get("joins"))
             )
             if not (is_hidden or may_be_output or query.has_answer(column)):
                 found[text(column)] = column.table.lower()

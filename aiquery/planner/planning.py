@@ -23,10 +23,10 @@ from aiquery.planner.statement import (
     with_named_parameters,
 )
 from aiquery.planner.syntax import Source, Unsure
-from aiquery.runtime.plan import RESULT
+from aiquery.runtime.plan import RESULT, Plan
 
-# How each engine refuses a per-row call for its place alone.
-_MISPLACED = re.compile(r"NON_?DETERMINISTIC|side effects|volatile")
+# How each engine refuses a per-row call for its place alone, and how DuckDB refuses a field of an alias.
+_MISPLACED = re.compile(r"NON_?DETERMINISTIC|side effects|volatile|Referenced table")
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,29 @@ def plan(session: Session, sql: str, params: Parameters, identity: Identity | No
         if source and not any(call_places(source, calls.signatures)):
             return Explanation(sql, params, (), ())
         if source and identity and session.on_duckdb and is_run_as_written(source):
-            sql = in_result(source, calls.signatures, identity.name).text
+            sql, params = _unplanned(session, calls, source, params, identity)
         return Explanation(sql, params, (), (str(doubt),))
+
+
+def _unplanned(
+    session: Session, calls: Calls, source: Source, params: Parameters, identity: Identity
+) -> tuple[str, Parameters]:
+    """A statement such as UPDATE stays as it is, but its calls are told their result and their rows."""
+    bound: list[Plan] = []
+    try:
+        with session.ai.runtime.bound_plans() as bound:
+            session.schema(source.text, params, is_query=False)
+    except Unsure as doubt:
+        if isinstance(doubt, Refused):  # the engine's error should quote the user's own text
+            return source.text, params
+    if any(plan.per_row for plan in bound):
+        with contextlib.suppress(Unsure):
+            numbered, named = with_named_parameters(source, params)
+            labelled = Source(labels.labelled(Planner(session, calls, named).query(numbered)), source.dialect)
+            sql = in_result(labelled, calls.signatures, identity.name).text
+            session.schema(sql, used(named, sql), is_query=False)
+            return sql, used(named, sql)
+    return in_result(source, calls.signatures, identity.name).text, params
 
 
 def _plan(
@@ -109,7 +130,7 @@ def _plan(
     query = planner.opened(query, is_read_later)
     if is_read_later:
         query = steady.with_clock_stopped(session, query, identity.clock if identity else {})
-    is_labelled = keeps_answers and any(plan.per_row for plan in bound)
+    is_labelled = keeps_answers and (any(plan.per_row for plan in bound) or not (bound or planner.is_bound))
     sql = planner.best_labelled(query) if is_labelled else planner.best(query)
     if sql is None:
         is_untouched = query.text == statement.query.text and not (identity and session.on_duckdb)
@@ -162,10 +183,18 @@ class Planner:
 
     def best_labelled(self, source: Source) -> str | None:
         """As `best`, with each call told which row it has."""
-        with contextlib.suppress(Unsure):
-            labelled = Source(labels.labelled(self.query(source)), source.dialect)
-            return self.best(labelled) or self.checked(labelled.text)
+        for with_outer_rows in (True, False) if self._session.on_duckdb else (False,):
+            with contextlib.suppress(Unsure):
+                labelled = Source(labels.labelled(self.query(source), with_outer_rows), source.dialect)
+                return self.best(labelled) or self.checked(labelled.text)
         return self.best(source)
+
+    def has_unique_labels(self, source: Source) -> bool:
+        """It reads the tables, but makes no call."""
+        with contextlib.suppress(Unsure):
+            counts = labels.counts_of_repeats(self.query(self.opened(source, False)))
+            return not any(self._session.run(sql, used(self._named, sql)).fetchall()[0][0] for sql in counts)
+        return False
 
     def ways_to_keep(self, sql: str) -> tuple[str, ...]:
         """What has to be stored, so that a second look at the result makes no call."""

@@ -13,11 +13,32 @@ from aiquery.planner.planning import Explanation, Identity, Planner, calls_with,
 from aiquery.planner.results import Watch, watched
 from aiquery.planner.rules.window import ROWS_AHEAD
 from aiquery.planner.session import Session
-from aiquery.planner.statement import Parameters, comparable_text, find_query
-from aiquery.planner.syntax import Source
+from aiquery.planner.statement import (
+    Parameters,
+    comparable_text,
+    find_query,
+    statements_of,
+    with_named_parameters,
+)
+from aiquery.planner.syntax import Source, Unsure
+from aiquery.udfs import LABEL
 
 
 def result(session: Session, sql: str, params: Parameters) -> Any:
+    """Of the last statement. As in DuckDB's own scripts, that one gets the parameters."""
+    statements = []
+    with contextlib.suppress(Unsure):
+        statements = statements_of(Source(sql, session.dialect)) if session.on_duckdb and ";" in sql else []
+    if len(statements) < 2:
+        return _result(session, sql, params)
+    session.ai.connection.extract_statements(sql)  # a syntax error anywhere comes before any call
+    for statement in statements[:-1]:
+        if (relation := _result(session, statement, None)) is not None:
+            relation.materialize()
+    return _result(session, statements[-1], params)
+
+
+def _result(session: Session, sql: str, params: Parameters) -> Any:
     runtime = session.ai.runtime
     name = runtime.loop.call(runtime.statements.add_result, comparable_text(sql, params), session.block)
     identity, watch = Identity(name), Watch(runtime, runtime.statements.result(name))
@@ -58,13 +79,19 @@ def _limit(
     if n + offset > ROWS_AHEAD:
         return ordinary
     with contextlib.suppress(duckdb.Error):  # a view may read a variable that is out of reach by now
-        planned = plan(
-            session, f"SELECT * FROM {subquery(sql)} LIMIT {n:d} OFFSET {offset:d}", params, identity
-        )
+        whole, left_to_skip = f"SELECT * FROM {subquery(sql)}", 0
+        planned = plan(session, f"{whole} LIMIT {n:d} OFFSET {offset:d}", params, identity)
+        if offset and LABEL in planned.sql and not _has_unique_labels(session, sql, params):
+            # Rows that look alike are told apart by counting, so the skipped ones have to be counted too.
+            planned, left_to_skip = plan(session, f"{whole} LIMIT {n + offset:d}", params, identity), offset
         if not {*planned.rules} & {steady.STORED_RULE, steady.AT_ONCE_RULE}:
             limited = _execute(session, planned, identity)
             if limited.columns == ordinary.columns:
-                return limited.limit(n).set_alias(
-                    ordinary.alias
-                )  # which tells our functions that rows are cut
+                # This limit tells our functions that rows are cut.
+                return limited.limit(n, left_to_skip).set_alias(ordinary.alias)
     return ordinary
+
+
+def _has_unique_labels(session: Session, sql: str, params: Parameters) -> bool:
+    source, named = with_named_parameters(Source(sql, session.dialect), params)
+    return Planner(session, calls_with(session, session.ai.settings.prefix), named).has_unique_labels(source)

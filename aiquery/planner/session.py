@@ -64,18 +64,19 @@ class Session:
         with self.only_binding() if _ONLY_EXPLAINS.match(sql) else contextlib.nullcontext():
             return self.run(sql, parameters)
 
-    def schema(self, sql: str, parameters: Parameters) -> Schema:
-        """Binds a query. Nothing is executed, and no call is sent."""
+    def schema(self, sql: str, parameters: Parameters, is_query: bool = True) -> Schema:
+        """Binds a query, or on DuckDB any statement. Nothing is executed, and no call is sent."""
         try:
             if not self.on_duckdb:
                 with _unlogged():
                     fields = self.run(sql, parameters).schema.fields
                 return Schema([f.name for f in fields], [f.dataType.simpleString() for f in fields])
             # A PIVOT that has to find its columns is several statements, of which DuckDB runs the first at once.
-            if "pivot" in sql.lower() and len(self.ai.connection.extract_statements(sql)) > 1:
+            parsed = self.ai.connection.extract_statements(sql) if "pivot" in sql.lower() else []
+            if any(statement.type.name == "MULTI" for statement in parsed):
                 raise Unsure("DuckDB cannot bind it without running it")
             with self.only_binding():
-                relation = self.run(sql, parameters)
+                relation = self.run(sql if is_query else f"EXPLAIN {sql}", parameters)
             return Schema(relation.columns, list(map(str, relation.types)))
         except Unsure:
             raise

@@ -28,7 +28,17 @@ _CLOCK_FUNCTIONS = (
     "UNIX_TIMESTAMP",
 )
 _STARTS_A_QUERY = ("SELECT", "WITH", "FROM", "VALUES")
-_RUN_AS_WRITTEN = (*_STARTS_A_QUERY, "PIVOT", "UNPIVOT", "INSERT", "UPDATE", "DELETE", "MERGE", "COPY")
+_RUN_AS_WRITTEN = (
+    *_STARTS_A_QUERY,
+    "PIVOT",
+    "UNPIVOT",
+    "INSERT",
+    "UPDATE",
+    "DELETE",
+    "MERGE",
+    "COPY",
+    "SUMMARIZE",
+)
 _ENDS_A_QUERY = re.compile(r"(; |RETURNING |ON CONFLICT |WITH (NO )?DATA )")
 _WRITES = re.compile(r"\b(INSERT (INTO|OVERWRITE|OR)|MERGE INTO|DELETE FROM)\b|[()] UPDATE ")
 _HOLDS_A_QUERY = re.compile(
@@ -102,6 +112,12 @@ def in_result(source: Source, names: Collection[str], result: str) -> Source:
             comma = "" if tokens[-2].token_type in (TokenType.COMMA, TokenType.L_PAREN) else ", "
             edits[_span(source, last, last)] = f"{comma}{RESULT} => '{result}')"
     return _edited(source, edits)
+
+
+def statements_of(source: Source) -> list[str]:
+    groups = itertools.groupby(source.tokens, lambda token: token.token_type == TokenType.SEMICOLON)
+    statements = [list(tokens) for is_semicolon, tokens in groups if not is_semicolon]
+    return [source.text[tokens[0].start : tokens[-1].end + 1] for tokens in statements]
 
 
 def is_run_as_written(source: Source) -> bool:

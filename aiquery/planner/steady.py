@@ -11,7 +11,7 @@ from aiquery.planner.calls import enclosing, is_random
 from aiquery.planner.query import Query
 from aiquery.planner.session import Session, used
 from aiquery.planner.statement import clock_readings
-from aiquery.planner.syntax import Node, Source, Span, Unsure, ancestors, quoted, span_of
+from aiquery.planner.syntax import Node, Source, Span, ancestors, quoted, span_of, within_brackets
 
 STORED_RULE = "random rows stored"
 AT_ONCE_RULE = "runs at once"
@@ -65,9 +65,7 @@ def random_inputs(query: Query) -> list[Input] | None:
         if not around or not isinstance(around[-1].this, exp.Query) or node.parent is around[-1]:
             return None
         found[id(around[-1])] = around[-1]
-    return [
-        Input(node, _within_brackets(span_of(node), isinstance(node, exp.CTE))) for node in found.values()
-    ]
+    return [Input(node, within_brackets(span_of(node), isinstance(node, exp.CTE))) for node in found.values()]
 
 
 def with_inputs_stored(session: Session, query: Query, named: dict[str, object]) -> str:
@@ -80,18 +78,6 @@ def with_inputs_stored(session: Session, query: Query, named: dict[str, object])
         session.variables[name] = session.run(sql, used(named, sql)).materialize()
         query.edits[inner.span] = f"SELECT * FROM {name}"
     return query.sql()
-
-
-def _within_brackets(whole: Span, is_cte: bool) -> Span:
-    """The query of `name AS (query)`, or of `(query) AS name`."""
-    tokens = whole.tokens[::-1] if is_cte else whole.tokens
-    depth = 0
-    for token in tokens:
-        depth += (token.text == "(") - (token.text == ")") if token.token_type.name.endswith("PAREN") else 0
-        if not depth:
-            first, last = sorted([tokens[0].start, token.start])
-            return Span(whole.source, first + 1, last)
-    raise Unsure("a subquery has no end")
 
 
 def _reaches_a_call(query: Query, node: Node) -> bool:

@@ -112,6 +112,18 @@ def text(node: Node, edits: Edits | None = None) -> str:
     return span_of(node).text(edits)
 
 
+def within_brackets(whole: Span, is_cte: bool = False) -> Span:
+    """The query of `name AS (query)`, or of `(query) AS name`."""
+    tokens = whole.tokens[::-1] if is_cte else whole.tokens
+    depth = 0
+    for token in tokens:
+        depth += (token.text == "(") - (token.text == ")") if token.token_type.name.endswith("PAREN") else 0
+        if not depth:
+            first, last = sorted([tokens[0].start, token.start])
+            return Span(whole.source, first + 1, last)
+    raise Unsure("a subquery has no end")
+
+
 def ancestors(node: Node) -> Iterator[Node]:
     while node.parent is not None:
         node = node.parent

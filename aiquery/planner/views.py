@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sqlglot import exp
 
 from aiquery.planner.blocks import subquery
-from aiquery.planner.calls import Calls
+from aiquery.planner.calls import BINDS_NAMES, Calls, enclosing
 from aiquery.planner.query import cte_of
 from aiquery.planner.session import Session
 from aiquery.planner.statement import find_query
@@ -109,10 +109,13 @@ def _macro(call: Node, macro: _Definition) -> dict[Span, str]:
     types = dict(zip(parameters, macro.types or (), strict=False))
     table = call.parent if isinstance(call.parent, exp.Table) else None
     body = Source(macro.sql if table else f"SELECT {macro.sql}", "duckdb")
-    edits = {}
-    for column in body.parse().find_all(exp.Column):
+    edits, tree = {}, body.parse()
+    for column in tree.find_all(exp.Column):
         name, *fields = (part.name for part in column.parts)
         if (name := name.lower()) in given:
+            is_nested = table or column.parent_select is not tree
+            if (is_nested or _is_in_a_lambda(column)) and _may_be_captured(given[name], macro):
+                return {}
             value = (
                 f"CAST({text(given[name])} AS {types[name]})" if types.get(name) else f"({text(given[name])})"
             )
@@ -126,3 +129,15 @@ def _macro(call: Node, macro: _Definition) -> dict[Span, str]:
     sql = Span(body, 0 if table else len("SELECT "), len(body.text)).text(edits)
     alias = f" AS {quoted(call.name, 'duckdb')}" if table and not table.alias else ""
     return {span_of(call): subquery(sql) + alias if table else f"({sql})"}
+
+
+def _is_in_a_lambda(column: Node) -> bool:
+    return any(isinstance(node, BINDS_NAMES) for node in enclosing(column))
+
+
+def _may_be_captured(argument: Node, macro: _Definition) -> bool:
+    """Whether one of its columns could be taken for a column of the macro's own tables."""
+    return any(
+        not column.table or column.parts[0].name.lower() in _words(macro.sql)
+        for column in argument.find_all(exp.Column)
+    )
