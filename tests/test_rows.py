@@ -197,6 +197,25 @@ def test_a_statement_that_changes_a_table_calls_once_for_each_row(duckdb_engine,
     assert duckdb_engine.value("SELECT count(DISTINCT a) FROM w WHERE starts_with(a, q)") == server.count == 6
 
 
+def test_planning_leaves_a_transaction_whole(duckdb_engine, server, con):
+    duckdb_engine.questions(6, distinct=3)
+    con.execute("CREATE TABLE w AS FROM t")
+    ai = duckdb_engine.register()
+    con.execute("BEGIN")
+    assert len(set(ai.sql(f"UPDATE w SET q = 'x' RETURNING {CALL}").fetchall())) == 6
+    con.execute("COMMIT")
+    assert duckdb_engine.column("SELECT DISTINCT q FROM w") == ["x"]
+
+
+@pytest.mark.parametrize("write", ["UPDATE w SET id = id + 1", "INSERT INTO w SELECT 6, 'new'"])
+@pytest.mark.parametrize("reader", [f"SELECT *, {CALL} FROM x", f"UPDATE other SET q = {CALL}"])
+def test_a_cte_that_writes_runs_once(duckdb_engine, con, write, reader):
+    duckdb_engine.questions(6)
+    con.execute("CREATE TABLE w AS FROM t; CREATE TABLE other AS FROM t")
+    duckdb_engine.register().sql(f"WITH x AS ({write} RETURNING *) {reader}").fetchall()
+    assert duckdb_engine.value("SELECT sum(id) FROM w") == 21
+
+
 def test_each_cell_of_a_columns_expression_has_its_own_call(duckdb_engine, server):
     result = duckdb_engine.register().sql(
         "SELECT ai_query('bot', COLUMNS(*)) FROM (VALUES ('x', 'x')) v(a, b)"
@@ -218,7 +237,7 @@ def test_where_may_use_a_field_of_a_calls_alias(duckdb_engine, server):
         f"SELECT {CALL} FROM t wher id = 1",
         f"SELECT {CALL}, no FROM t",
         f"SELECT no.no, {CALL} FROM t",
-        f"UPDATE t SET no = {CALL}",
+        f"UPDATE t ST q = {CALL}",
         f"SELECT {CALL} FROM t; SELEC 1",
     ],
 )

@@ -24,6 +24,7 @@ from aiquery.planner.syntax import Node, Span, Unsure, in_scope, place, span_of,
 from aiquery.udfs import LABEL
 
 _MOST_ROWS_COMPARED = 1_000_000
+_WITHOUT_THE_CHANGED_ROW = (exp.Select, exp.Returning, exp.From, exp.Table, exp.Values, exp.Unnest, exp.CTE)
 
 
 def labelled(query: Query, with_outer_rows: bool = False) -> str:
@@ -33,10 +34,21 @@ def labelled(query: Query, with_outer_rows: bool = False) -> str:
     for select in _selects(query):
         with query.if_sure():
             _label_calls(query, select, sites, _outer_columns(query, select) if with_outer_rows else {})
-    if isinstance(query.tree, exp.Update | exp.Delete | exp.Merge):
-        _label_changes(query, sites)
     for block in query.blocks:
         query.edits[block.span] = named_as_before(query, block, block.span.text(query.edits))
+    return query.sql()
+
+
+def labelled_statement(query: Query) -> str:
+    """For one that is no query. It is checked in parts: an EXPLAIN that failed would abort the user's transaction."""
+    follow_answers(query)
+    sites: dict[Hashable, int] = {}
+    for block in query.blocks:
+        _label_calls(query, block.select, sites, {})
+        query.edits[block.span] = sql = named_as_before(query, block, block.span.text(query.edits))
+        query.describe(block.select, sql)
+    if isinstance(query.tree, exp.Update | exp.Delete | exp.Merge):
+        _label_changes(query, sites)
     return query.sql()
 
 
@@ -113,11 +125,12 @@ def _outer_columns(query: Query, select: exp.Select) -> dict[str, str]:
 
 def _label_changes(query: Query, sites: dict[Hashable, int]) -> None:
     """The calls of an UPDATE, a DELETE or a MERGE. DuckDB evaluates each of a MERGE's clauses for every row."""
-    calls = [call for call in query.all_calls if not call.parent_select]
+    calls = [call for call in query.all_calls if not call.find_ancestor(*_WITHOUT_THE_CHANGED_ROW)]
     keys = [query.calls.key(call, without="failOnError") for call in calls]
     of_new_rows = {key for call, key in zip(calls, keys, strict=True) if _is_of_a_new_row(call)}
     for call, key in zip(calls, keys, strict=True):
-        columns = _changed_row(query, key in of_new_rows)
+        when = call.find_ancestor(exp.When)
+        columns = _changed_row(query, key in of_new_rows and not (when and when.args.get("source")))
         _add_argument(query, call, f"{LABEL} => {_label(query, sites.setdefault(key, len(sites)), columns)}")
 
 
@@ -129,11 +142,13 @@ def _is_of_a_new_row(call: Node) -> bool:
 def _changed_row(query: Query, is_new: bool) -> list[str]:
     """Without the columns that are set, or the same statement would find other rows the next time."""
     table = query.tree.args["using" if is_new else "this"]
-    names = query.describe(query.tree, f"FROM {text(table)}")
+    names = query.describe(query.tree, f"SELECT *{'' if is_new else ', rowid'} FROM {text(table)}")
     if not is_new:
         items = (item for update in query.tree.find_all(exp.Update) for item in update.expressions)
-        assigned = {item.this.name.lower() for item in items if isinstance(item, exp.EQ)}
-        names = [name for name in [*names, "rowid"] if name.lower() not in assigned]
+        assigned = {
+            name.name.lower() for item in items if isinstance(item, exp.EQ) for name in item.this.dfs()
+        }
+        names = [name for name in names if name.lower() not in assigned]
     qualifier = f"{query.quoted(table.alias_or_name)}." if table.alias_or_name else ""
     return [qualifier + query.quoted(name) for name in names]
 

@@ -21,9 +21,10 @@ from aiquery.planner.statement import (
     in_result,
     is_run_as_written,
     with_named_parameters,
+    writes_in_a_cte,
 )
 from aiquery.planner.syntax import Source, Unsure
-from aiquery.runtime.plan import RESULT, Plan
+from aiquery.runtime.plan import RESULT
 
 # How each engine refuses a per-row call for its place alone, and how DuckDB refuses a field of an alias.
 _MISPLACED = re.compile(r"NON_?DETERMINISTIC|side effects|volatile|Referenced table")
@@ -89,20 +90,18 @@ def _unplanned(
     session: Session, calls: Calls, source: Source, params: Parameters, identity: Identity
 ) -> tuple[str, Parameters]:
     """A statement such as UPDATE stays as it is, but its calls are told their result and their rows."""
-    bound: list[Plan] = []
+    session.ai.connection.extract_statements(source.text)
     try:
-        with session.ai.runtime.bound_plans() as bound:
-            session.schema(source.text, params, is_query=False)
+        if not find_query(source).before:
+            session.schema(source.text, params)
     except Unsure as doubt:
         if isinstance(doubt, Refused):  # the engine's error should quote the user's own text
             return source.text, params
-    if any(plan.per_row for plan in bound):
-        with contextlib.suppress(Unsure):
+    with contextlib.suppress(Unsure):
+        if not writes_in_a_cte(source):
             numbered, named = with_named_parameters(source, params)
-            labelled = Source(labels.labelled(Planner(session, calls, named).query(numbered)), source.dialect)
-            sql = in_result(labelled, calls.signatures, identity.name).text
-            session.schema(sql, used(named, sql), is_query=False)
-            return sql, used(named, sql)
+            labelled = labels.labelled_statement(Planner(session, calls, named).query(numbered))
+            source, params = Source(labelled, source.dialect), used(named, labelled)
     return in_result(source, calls.signatures, identity.name).text, params
 
 

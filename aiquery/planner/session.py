@@ -64,8 +64,8 @@ class Session:
         with self.only_binding() if _ONLY_EXPLAINS.match(sql) else contextlib.nullcontext():
             return self.run(sql, parameters)
 
-    def schema(self, sql: str, parameters: Parameters, is_query: bool = True) -> Schema:
-        """Binds a query, or on DuckDB any statement. Nothing is executed, and no call is sent."""
+    def schema(self, sql: str, parameters: Parameters) -> Schema:
+        """Binds a query. Nothing is executed, and no call is sent."""
         try:
             if not self.on_duckdb:
                 with _unlogged():
@@ -76,7 +76,7 @@ class Session:
             if any(statement.type.name == "MULTI" for statement in parsed):
                 raise Unsure("DuckDB cannot bind it without running it")
             with self.only_binding():
-                relation = self.run(sql if is_query else f"EXPLAIN {sql}", parameters)
+                relation = self.run(sql, parameters)
             return Schema(relation.columns, list(map(str, relation.types)))
         except Unsure:
             raise

@@ -41,6 +41,7 @@ _RUN_AS_WRITTEN = (
 )
 _ENDS_A_QUERY = re.compile(r"(; |RETURNING |ON CONFLICT |WITH (NO )?DATA )")
 _WRITES = re.compile(r"\b(INSERT (INTO|OVERWRITE|OR)|MERGE INTO|DELETE FROM)\b|[()] UPDATE ")
+_WRITING_CTE = re.compile(r"\b(AS|MATERIALIZED) (\( )+(INSERT|UPDATE|DELETE|COPY) ")
 _HOLDS_A_QUERY = re.compile(
     r"(INSERT|COPY|CACHE) |CREATE (OR REPLACE )?((GLOBAL|TEMP|TEMPORARY) )*(?P<kind>TABLE|VIEW) "
 )
@@ -79,7 +80,7 @@ def find_query(source: Source) -> Statement:
         ),
         len(words),
     )
-    if ";" in words or _WRITES.search(" ".join(words[start:end])):
+    if ";" in words or _WRITES.search(" ".join(words[start:end])) or writes_in_a_cte(source):
         raise Unsure("it is not a single query, INSERT, CREATE TABLE or COPY")
     if not start and end == len(tokens):
         return Statement("", source, "", is_view=False)
@@ -112,6 +113,11 @@ def in_result(source: Source, names: Collection[str], result: str) -> Source:
             comma = "" if tokens[-2].token_type in (TokenType.COMMA, TokenType.L_PAREN) else ", "
             edits[_span(source, last, last)] = f"{comma}{RESULT} => '{result}')"
     return _edited(source, edits)
+
+
+def writes_in_a_cte(source: Source) -> bool:
+    """DuckDB runs such a query as soon as it is asked for its columns."""
+    return bool(_WRITING_CTE.search(" ".join(map(_word, source.tokens))))
 
 
 def statements_of(source: Source) -> list[str]:
