@@ -301,3 +301,13 @@ def test_the_pages_of_a_result_make_up_the_whole(duckdb_engine, server, columns,
     assert server.count == calls_for_the_last_page
     assert [*result.limit(2).fetchall(), *result.limit(2, 2).fetchall(), *last] == result.fetchall()
     assert server.count == 6
+
+
+def test_a_page_does_not_pay_for_all_of_the_result_that_it_reads(duckdb_engine, server, con):
+    duckdb_engine.questions(50)
+    ai = duckdb_engine.register()
+    con.execute("CREATE VIEW v AS SELECT id, ai_query('bot', q) AS a FROM t")
+    assert (
+        len(ai.sql("SELECT id, ai_query('bot', a, failOnError => false) FROM v").limit(1, 1).fetchall()) == 1
+    )
+    assert server.count <= 4

@@ -53,14 +53,12 @@ def labelled_statement(query: Query) -> str:
 
 
 def counts_of_repeats(query: Query) -> list[str]:
-    """For each SELECT with calls, a query that gives 0 if no two of its rows have one label. None makes a call."""
+    """For each SELECT with calls, a query that gives 0 if no two of its rows have one label."""
     follow_answers(query)
     checks = []
     for select in _selects(query):
-        block = query.block_of(select)
-        fed = {id(node) for call in query.all_calls for node in query.downstream(call)}
-        if not block or any(id(source) in fed for source in block.sources):
-            raise Unsure("its rows cannot be read without calls")
+        if not (block := query.block_of(select)):
+            raise Unsure("a SELECT cannot be run alone")
         label = _label(query, 0, list(_columns(query, select)))
         rows = f"SELECT {label} AS label {block.rows({}, [])[0]} LIMIT {_MOST_ROWS_COMPARED + 1}"
         count = f"count(*) - least(count(DISTINCT label), {_MOST_ROWS_COMPARED})"
@@ -112,7 +110,7 @@ def _label_calls(query: Query, select: exp.Select, sites: dict[Hashable, int], o
 
 
 def _outer_columns(query: Query, select: exp.Select) -> dict[str, str]:
-    """None for a subquery that stands alone, which would otherwise be run for each outer row."""
+    """Empty for a subquery that stands alone, which would otherwise be run for each outer row."""
     outer, around = select.parent_select, select.find_ancestor(exp.Subquery)
     if outer is None or around is None or query.block_of(select):
         return {}

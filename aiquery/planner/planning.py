@@ -192,7 +192,11 @@ class Planner:
         """It reads the tables, but makes no call."""
         with contextlib.suppress(Unsure):
             counts = labels.counts_of_repeats(self.query(self.opened(source, False)))
-            return not any(self._session.run(sql, used(self._named, sql)).fetchall()[0][0] for sql in counts)
+            with self._session.only_binding() as calls:
+                for sql in counts:
+                    self._schema(sql)
+            repeats = (self._session.run(sql, used(self._named, sql)).fetchall()[0][0] for sql in counts)
+            return not calls and not any(repeats)
         return False
 
     def ways_to_keep(self, sql: str) -> tuple[str, ...]:
