@@ -9,8 +9,10 @@ AiQueryError
 └── JournalError      the journal cannot be read or written
 """
 
+import contextlib
 import importlib.util
 import re
+from collections.abc import Iterator
 
 
 class AiQueryError(Exception):
@@ -39,6 +41,58 @@ class CancelledError(AiQueryError):
 
 class JournalError(AiQueryError):
     """The journal is damaged, from a newer release, or on a full disk."""
+
+
+# How a request ends without an answer. These stay inside the package.
+
+
+class NotTaken(RowError):
+    """The server did not take the request, so sending it again is safe."""
+
+    def __init__(self, message: str, *, status: int | None = None, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        """None for a failed connect."""
+        self.retry_after = retry_after
+
+
+class OutcomeUnknown(RowError):
+    """The server may have run the request, or may still be running it."""
+
+    def __init__(self, message: str, *, status: int | None = None, timed_out: bool = False) -> None:
+        super().__init__(message)
+        self.status = status
+        self.timed_out = timed_out
+
+
+class Refused(RowError):
+    """The server will not do this request."""
+
+    def __init__(self, message: str, *, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Unauthorized(SetupError):
+    """The server refused the credentials."""
+
+    def __init__(self, message: str, forbidden: str | None = None) -> None:
+        super().__init__(message)
+        self.forbidden = forbidden
+        """What a 403 said. That may be about one row, as from a firewall."""
+
+
+class Abandoned(Exception):
+    """Nobody wants the call any more, so it makes no further request."""
+
+
+@contextlib.contextmanager
+def disk_errors(doing: str, cure: str = "Free space on its disk.") -> Iterator[None]:
+    """Report an OSError as a JournalError that says what could not be done."""
+    try:
+        yield
+    except OSError as error:
+        raise JournalError(f"Cannot {doing}: {error.strerror or error}. {cure}") from None
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -11,9 +11,10 @@ from typing import Any
 
 from aiquery import forks, udfs
 from aiquery.errors import AiQueryError, SetupError, require_extra
-from aiquery.placement import Recipe, executor_host
+from aiquery.placement import executor_host
+from aiquery.recipe import Recipe
 from aiquery.runtime import interrupts
-from aiquery.runtime.host import Runtime
+from aiquery.runtime.runtime import Runtime
 from tracing_tables import expose_duckdb, expose_spark
 
 logger = logging.getLogger("aiquery")

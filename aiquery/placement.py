@@ -1,22 +1,17 @@
 """Builds runtimes: the one on the driver, or one for each of Spark's workers."""
 
-import functools
 import os
 import re
 import secrets
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from aiquery import forks
 from aiquery.errors import SetupError
-from aiquery.functions import SIGNATURES, make_plan
-from aiquery.functions.tools import Approver, Toolbox
-from aiquery.runtime.host import Runtime
-from aiquery.settings import Settings
-
-ONLY_ON_THE_DRIVER = 'Use placement="driver" (the default) on classic Spark, or DuckDB.'
+from aiquery.recipe import Recipe
+from aiquery.runtime.runtime import Runtime
+from aiquery.settings import ONLY_ON_THE_DRIVER
 
 # A reused Python worker keeps the runtime of the registration that it last served.
 _worker_runtimes: dict[str, Runtime] = {}
@@ -28,22 +23,6 @@ def _forget_the_parents() -> None:
 
 
 forks.in_child(_forget_the_parents)
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that a runtime is made from. It can be pickled."""
-
-    settings: Settings
-    tools: tuple[Callable[..., Any], ...] = ()
-    approver: Approver | None = None
-
-    def build(self, shares: int = 1, namespace: str | None = None) -> Runtime:
-        toolbox = Toolbox(self.settings, self.tools, self.approver)
-        plans = functools.partial(make_plan, self.settings, toolbox)
-        runtime = Runtime(self.settings, SIGNATURES, plans, shares=shares, namespace=namespace)
-        runtime.on_close.append(toolbox.close)
-        return runtime
 
 
 @dataclass(frozen=True)

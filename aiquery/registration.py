@@ -6,10 +6,9 @@ from typing import Any, Self
 
 from aiquery import evaluation, mapping, planner
 from aiquery.errors import SetupError
-from aiquery.functions.tools import Approver
 from aiquery.installation import Installation, Lease, install, installed_on
-from aiquery.placement import Recipe
-from aiquery.runs import RunBlock
+from aiquery.recipe import Approver, Recipe
+from aiquery.runtime.run_blocks import RunBlock
 from aiquery.settings import load_settings
 
 

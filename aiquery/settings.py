@@ -26,6 +26,7 @@ from aiquery.errors import SetupError
 from tracing_tables import Destination
 
 CONFIG_FILE = Path("aiquery.toml")
+ONLY_ON_THE_DRIVER = 'Use placement="driver" (the default) on classic Spark, or DuckDB.'
 
 ProtocolName = Literal[
     "chat", "completions", "embeddings", "responses", "supervisor", "invocations", "dataframe"

@@ -13,6 +13,7 @@ from tracing_tables.mlflow_trace import spans_from_mlflow
 from tracing_tables.reading import read_traces
 from tracing_tables.records import Annotation, Event, Log, Metric, Record, Span, new_span_id, new_trace_id
 from tracing_tables.spark_catalog import expose_spark
+from tracing_tables.web import is_loopback, seconds_until
 from tracing_tables.writer import TraceWriter
 
 __all__ = [
@@ -29,9 +30,11 @@ __all__ = [
     "compact",
     "expose_duckdb",
     "expose_spark",
+    "is_loopback",
     "new_span_id",
     "new_trace_id",
     "read_traces",
+    "seconds_until",
     "spans_from_mlflow",
     "waterfall",
 ]

@@ -1,7 +1,5 @@
 """Sends spans to an OTLP collector from a thread of its own."""
 
-import email.utils
-import ipaddress
 import random
 import re
 import threading
@@ -13,6 +11,8 @@ from http.client import HTTPException
 from urllib.error import HTTPError, URLError
 from urllib.parse import urlsplit
 from urllib.request import HTTPRedirectHandler, ProxyHandler, Request, build_opener
+
+from tracing_tables.web import is_loopback, seconds_until
 
 _MAX_WAITING_BYTES = 64 * 2**20
 # MLflow takes up to 10,000 spans a request, but needs longer for them than a request may last.
@@ -70,9 +70,7 @@ class OtlpExporter:
         self._url, self._host, self._headers = url, address.netloc, headers
         self._drain_seconds = drain_seconds
         self._drained_by = 0.0
-        self._opener = build_opener(
-            _NoRedirects, ProxyHandler({} if _is_loopback(address.hostname) else None)
-        )
+        self._opener = build_opener(_NoRedirects, ProxyHandler({} if is_loopback(address.hostname) else None))
         self._on_error: Callable[[str], object] | None = None
         self._lock = threading.Lock()
         self._waiting: deque[bytes] = deque()
@@ -169,7 +167,7 @@ class OtlpExporter:
         except HTTPError as error:
             error.close()
             cause = f"it answered HTTP {error.code}. {_HINTS.get(error.code // 100, _HINTS[5])}"
-            wait = _seconds_until(error.headers.get("Retry-After", ""))
+            wait = seconds_until(error.headers.get("Retry-After")) or 0
             raise _Failure(cause, retry=error.code in _RETRYABLE, retry_after=wait) from None
         except URLError as error:
             raise _Failure(f"it could not be reached ({error.reason})", retry=True) from None
@@ -191,19 +189,3 @@ class OtlpExporter:
         if self._on_error is not None:
             with suppress(Exception):
                 self._on_error(f"{message} The local trace tables are complete.")
-
-
-def _seconds_until(retry_after: str) -> float:
-    """The header holds seconds or a date. Anything else is no wait."""
-    try:
-        date = email.utils.parsedate_tz(retry_after)
-        return max(0.0, email.utils.mktime_tz(date) - time.time() if date else float(retry_after))
-    except (ValueError, OverflowError):
-        return 0.0
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -80,7 +80,7 @@ def _call(ai: "Registration", name: str, request: Any) -> None:
 
 def _knock(ai: "Registration", target: "Target") -> None:
     """A GET starts nothing, and a server that takes calls at this address answers it with 405."""
-    from aiquery.protocols.base import NotTaken, OutcomeUnknown, Refused
+    from aiquery.errors import NotTaken, OutcomeUnknown, Refused
 
     try:
         ai.runtime.wait(ai.runtime.services.transport.get_json(target.url, target.credentials))

@@ -22,8 +22,8 @@ def serve(
     trace: TraceOption = None,
 ) -> None:
     """Serve the Supervisor API: the agent loop over your models and tools."""
+    from aiquery.server.lifecycle import serving
     from aiquery.settings import load_settings
-    from aiquery.supervisor.server.lifecycle import serving
 
     settings = load_settings(config, {} if trace is None else {"trace_destination": trace})
     if model:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from aiquery.protocols.base import NotTaken, OutcomeUnknown
+from aiquery.errors import NotTaken, OutcomeUnknown
 from aiquery.runtime.attempts import retry_delay
 from aiquery.settings import Settings
 

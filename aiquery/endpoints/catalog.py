@@ -11,9 +11,8 @@ from aiquery.endpoints.credentials import Declared
 from aiquery.endpoints.local import LocalModel
 from aiquery.endpoints.target import Target, call_url, default_kind
 from aiquery.endpoints.workspace import NOT_CONFIGURED, Workspace
-from aiquery.errors import RowError, SetupError, excerpt
-from aiquery.protocols.base import Refused, Unauthorized
-from aiquery.protocols.reading import json_text
+from aiquery.errors import Refused, RowError, SetupError, Unauthorized, excerpt
+from aiquery.jsontext import json_text
 from aiquery.settings import Endpoint, Kind, Mode, ProtocolName, Settings
 
 _DURABLE_APPS = "apps/agent-bricks-"

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from aiquery.endpoints.busy import patiently
-from aiquery.errors import SetupError, excerpt, require_extra
-from aiquery.protocols.base import NotTaken
+from aiquery.errors import NotTaken, SetupError, excerpt, require_extra
 from aiquery.settings import Settings
 
 NOT_CONFIGURED = "Set DATABRICKS_HOST and its credentials, or databricks_profile."

@@ -13,7 +13,7 @@ from aiquery.evaluation.cases import Cases, nan_as_null, texts, values
 from aiquery.evaluation.session import Session
 from aiquery.evaluation.variants import Variant
 from aiquery.functions.results import Invocation
-from aiquery.runtime.plan import to_json
+from aiquery.jsontext import to_json
 
 _CALL = pa.schema([field for field in Invocation.type if field.name != "raw"])
 _LABELS = pa.schema({"variant": pa.string(), "repeat": pa.int32(), "row_key": pa.string()})

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from aiquery.errors import SetupError, excerpt
 from aiquery.evaluation.store import Store
+from aiquery.jsontext import to_json
 from aiquery.runtime.numbers import NumberStore
-from aiquery.runtime.plan import to_json
 
 _OCCURRENCE = pa.schema({"occurrence": pa.int64()})
 _KEY_ADVICE = "Pass as `key` a column that tells every row apart."

@@ -73,7 +73,7 @@ class Session:
 
     def check(self, function: str, constants: Mapping[str, Any], columns: Sequence[str]) -> None:
         """Raise what the call's set-up would, without calling."""
-        self.ai.runtime.plan(Usage(function, json.dumps(constants), tuple(columns)))
+        self.ai.runtime.operation(Usage(function, json.dumps(constants), tuple(columns)))
 
     def call(
         self, function: str, constants: Mapping[str, str], batches: Iterable[pa.RecordBatch]

@@ -12,7 +12,7 @@ from aiquery.evaluation.cases import column_name, repeated, text_of, values
 from aiquery.evaluation.session import Session
 from aiquery.evaluation.spec import Spec
 from aiquery.functions.tools import Toolbox
-from aiquery.protocols.reading import json_text
+from aiquery.jsontext import json_text
 
 _CONSTANTS = {"returnType", "responseFormat", "modelParameters"}
 _COLUMNS = {"instructions", "tools", "customInputs", "extraBody"}

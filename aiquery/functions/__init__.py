@@ -7,7 +7,7 @@ from aiquery.endpoints.target import Target
 from aiquery.functions import judge, query, tasks
 from aiquery.functions.declaration import Arguments, Function
 from aiquery.functions.tools import Toolbox
-from aiquery.runtime.plan import Plan
+from aiquery.runtime.operation import Operation
 from aiquery.settings import Settings
 from aiquery.udfs import Usage
 
@@ -17,7 +17,9 @@ FUNCTIONS: dict[str, Function] = {
 SIGNATURES = {name: function.signature for name, function in FUNCTIONS.items()}
 
 
-def make_plan(settings: Settings, toolbox: Toolbox, usage: Usage, resolve: Callable[[str], Target]) -> Plan:
+def make_operation(
+    settings: Settings, toolbox: Toolbox, usage: Usage, resolve: Callable[[str], Target]
+) -> Operation:
     constants = {name: value for name, value in json.loads(usage.constants).items() if value is not None}
     arguments = Arguments(usage.function, constants, frozenset(usage.columns), settings, toolbox, resolve)
     return FUNCTIONS[usage.function].bind(arguments)

@@ -9,9 +9,9 @@ from aiquery.endpoints.target import Target
 from aiquery.errors import RowError, SetupError
 from aiquery.functions.declaration import Arguments
 from aiquery.functions.results import VECTOR, Codec, codec_of
-from aiquery.protocols.base import Json, Reply
+from aiquery.jsontext import Json, json_text
+from aiquery.protocols.base import Reply
 from aiquery.protocols.embeddings import floats_of
-from aiquery.protocols.reading import json_text
 
 # A returnType with one of these fields may describe the endpoint's own reply.
 _REPLY_FIELDS = frozenset({"output", "messages", "choices", "custom_outputs", "predictions"})

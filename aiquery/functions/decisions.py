@@ -2,13 +2,14 @@
 
 import itertools
 
+from aiquery.agents.tool import already_ran, has_begun
 from aiquery.endpoints.target import Target
-from aiquery.errors import RowError
+from aiquery.errors import NotTaken, OutcomeUnknown, Refused, RowError
 from aiquery.functions.resume import Decision
-from aiquery.protocols.base import Json, NotTaken, OutcomeUnknown, Refused, Reply, Request
+from aiquery.jsontext import Json
+from aiquery.protocols.base import Reply, Request
 from aiquery.runtime.approvals import UsedUp
 from aiquery.runtime.job import Job
-from aiquery.supervisor.tool import already_ran, has_begun
 
 WAITING_FUNCTIONS = "waiting"
 """The step of a pause's own functions. They run once, whichever decision lets them."""

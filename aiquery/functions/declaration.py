@@ -12,9 +12,9 @@ from aiquery.endpoints.target import Target
 from aiquery.errors import SetupError, excerpt
 from aiquery.functions.results import Codec, Values
 from aiquery.functions.tools import Toolbox
-from aiquery.protocols.base import Json
+from aiquery.jsontext import Json
 from aiquery.runtime.job import Job
-from aiquery.runtime.plan import RESULT, Plan, Result, Row
+from aiquery.runtime.operation import RESULT, Operation, Result, Row
 from aiquery.settings import Settings
 from aiquery.udfs import LABEL, PLACE, Parameter, Signature
 
@@ -74,14 +74,14 @@ class Arguments:
     def values(self, codec: Codec) -> Result:
         return Values(codec, self.fail_on_error)
 
-    def plan(
+    def operation(
         self,
         target: Target | None,
         answer: Callable[[Job, Target, Row], Awaitable[Any]],
         result: Result,
         required: tuple[str, ...],
         always_per_row: bool = False,
-    ) -> Plan:
+    ) -> Operation:
         sampled = (
             always_per_row
             or (target is not None and target.kind == "agent")
@@ -91,18 +91,20 @@ class Arguments:
         options = {name: value for name, value in self.constants.items() if name not in _OUTSIDE_THE_KEY}
         options["modelParameters"] = sorted(self.parameters.items())
         per_row = sampled and "rowKey" not in self.columns
-        return Plan(self.function, target, answer, result, per_row, required, options, self.text("_mark"))
+        return Operation(
+            self.function, target, answer, result, per_row, required, options, self.text("_mark")
+        )
 
 
 @dataclass(frozen=True)
 class Function:
     signature: Signature
-    bind: Callable[[Arguments], Plan]
+    bind: Callable[[Arguments], Operation]
 
 
 def function(
     name: str, *parameters: Parameter, plain_type: pa.DataType | None = None
-) -> Callable[[Callable[[Arguments], Plan]], Function]:
+) -> Callable[[Callable[[Arguments], Operation]], Function]:
     """Declare a SQL function. Each also takes the arguments that `ai.sql` and `ai.estimate` add."""
     hidden = (constant("_mark"), column(RESULT), column(LABEL), column(PLACE))
     signature = Signature(name, (*parameters, *hidden), plain_type or pa.string())

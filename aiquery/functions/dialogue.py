@@ -3,22 +3,23 @@
 import dataclasses
 from typing import Any
 
+from aiquery.agents.loop import AgentLoop, out_of_turns
+from aiquery.agents.protection import check_required_names
+from aiquery.agents.tool import has_begun
+from aiquery.agents.toolset import gather_tools
 from aiquery.endpoints.target import Target
 from aiquery.errors import excerpt
 from aiquery.functions.decisions import WAITING_FUNCTIONS, send_once, step_of
 from aiquery.functions.remote_tools import calls_for_us, for_the_wire, run_functions
 from aiquery.functions.resume import Decision, Pause, Resume, identify_pause, read_decision, session_of
 from aiquery.functions.tools import Toolbox
+from aiquery.jsontext import Json
 from aiquery.protocols import responses
-from aiquery.protocols.base import Json, Reply, Request, ToolCall
+from aiquery.protocols.base import Reply, Request, ToolCall
 from aiquery.protocols.supervisor import read_tools
 from aiquery.runtime import approvals
 from aiquery.runtime.job import Job
-from aiquery.runtime.plan import Paused
-from aiquery.supervisor.loop import AgentLoop, out_of_turns
-from aiquery.supervisor.protection import check_required_names
-from aiquery.supervisor.tool import has_begun
-from aiquery.supervisor.toolset import gather_tools
+from aiquery.runtime.operation import Paused
 
 
 async def converse(

@@ -4,7 +4,8 @@ from aiquery.datatypes import parse_type
 from aiquery.functions.answers import Answer
 from aiquery.functions.declaration import Arguments, column, constant, function
 from aiquery.functions.tasks import OPTIONS, task
-from aiquery.runtime.plan import Plan, Row, to_json
+from aiquery.jsontext import to_json
+from aiquery.runtime.operation import Operation, Row
 
 # The rationale comes first, so that the model has reasoned by the time it decides.
 _VERDICT = parse_type("STRUCT<rationale: STRING NOT NULL, verdict: BOOLEAN NOT NULL>")
@@ -32,5 +33,5 @@ def _prompt(row: Row) -> str:
     *(option for option in OPTIONS if option.name != "endpoint"),
     plain_type=_VERDICT.arrow,
 )
-def ai_judge(arguments: Arguments) -> Plan:
+def ai_judge(arguments: Arguments) -> Operation:
     return task(arguments, _prompt, Answer(_VERDICT), _REQUIRED)

@@ -13,10 +13,10 @@ from aiquery.functions.dialogue import converse
 from aiquery.functions.requests import as_text, build_request, check_options, user_message
 from aiquery.functions.results import Invocation, codec_of
 from aiquery.functions.resume import Resume
+from aiquery.jsontext import json_text
 from aiquery.protocols.embeddings import floats_of
-from aiquery.protocols.reading import json_text
 from aiquery.runtime.job import Job
-from aiquery.runtime.plan import Plan, Row
+from aiquery.runtime.operation import Operation, Row
 
 _AGENT_OPTIONS = tuple(
     map(column, ("instructions", "tools", "customInputs", "sessionId", "actor", "rowKey", "extraBody"))
@@ -43,16 +43,16 @@ def _asking(arguments: Arguments, answer: Answer) -> Callable[[Job, Target, Row]
 
 
 @function("ai_query", constant("endpoint", required=True), *_QUERY_PARAMETERS)
-def ai_query(arguments: Arguments) -> Plan:
+def ai_query(arguments: Arguments) -> Operation:
     answer, target = Answer.asked_by(arguments), arguments.target()
     check_options(arguments, target)
-    return arguments.plan(
+    return arguments.operation(
         target, _asking(arguments, answer), arguments.values(answer.codec(target)), ("request",)
     )
 
 
 @function("ai_invoke", column("endpoint", required=True), *_QUERY_PARAMETERS, plain_type=Invocation.type)
-def ai_invoke(arguments: Arguments) -> Plan:
+def ai_invoke(arguments: Arguments) -> Operation:
     if "failOnError" in arguments.constants and arguments.fail_on_error:
         raise SetupError("ai_invoke never fails on a row. Leave out failOnError, or use ai_query.")
     ask = _asking(arguments, Answer.asked_by(arguments))
@@ -65,7 +65,7 @@ def ai_invoke(arguments: Arguments) -> Plan:
         value = await ask(job, target, row)
         return json_text(floats_of(value) if isinstance(value, bytes) else value)
 
-    return arguments.plan(None, invoke, Invocation(), ("endpoint", "request"), always_per_row=True)
+    return arguments.operation(None, invoke, Invocation(), ("endpoint", "request"), always_per_row=True)
 
 
 @function(
@@ -77,7 +77,7 @@ def ai_invoke(arguments: Arguments) -> Plan:
     *_AGENT_OPTIONS,
     plain_type=_REPLIES.arrow,
 )
-def ai_conversation(arguments: Arguments) -> Plan:
+def ai_conversation(arguments: Arguments) -> Operation:
     target = arguments.target()
     require_messages(target, "ai_conversation")
     check_options(arguments, target)
@@ -107,7 +107,9 @@ def ai_conversation(arguments: Arguments) -> Plan:
                     request.messages = [*request.messages, {"role": "assistant", "content": replies[-1]}]
         return replies
 
-    return arguments.plan(target, play, arguments.values(codec_of(_REPLIES)), ("turns",), always_per_row=True)
+    return arguments.operation(
+        target, play, arguments.values(codec_of(_REPLIES)), ("turns",), always_per_row=True
+    )
 
 
 FUNCTIONS = (ai_query, ai_invoke, ai_conversation)

@@ -1,12 +1,13 @@
 """Tools of a remote endpoint's request: what goes on the wire, and the functions that run here."""
 
+from aiquery.agents.tool import Tool, rejected, run_once, side_by_side
 from aiquery.endpoints.target import Target
 from aiquery.errors import SetupError, excerpt
 from aiquery.functions.tools import Toolbox
-from aiquery.protocols.base import Json, Reply, Request, ToolCall
+from aiquery.jsontext import Json
+from aiquery.protocols.base import Reply, Request, ToolCall
 from aiquery.protocols.supervisor import HOSTED_TYPES, Hosted, read_tools, without_own_keys
 from aiquery.runtime.job import Job
-from aiquery.supervisor.tool import Tool, rejected, run_once, side_by_side
 
 
 def for_the_wire(

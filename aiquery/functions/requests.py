@@ -9,9 +9,10 @@ from typing import Any
 from aiquery.endpoints.target import Target
 from aiquery.errors import RowError, SetupError, excerpt
 from aiquery.functions.declaration import Arguments, json_object, without_nulls
+from aiquery.jsontext import Json, to_json
 from aiquery.protocols import PROTOCOLS
-from aiquery.protocols.base import Json, Request
-from aiquery.runtime.plan import Row, to_json
+from aiquery.protocols.base import Request
+from aiquery.runtime.operation import Row
 
 _PROTOCOL_OPTIONS = frozenset().union(*(protocol.options for protocol in PROTOCOLS.values()))
 _IMAGE_TYPES = {b"\xff\xd8\xff": "jpeg", b"\x89PNG\r\n\x1a\n": "png"}

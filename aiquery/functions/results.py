@@ -10,11 +10,11 @@ import orjson
 import pyarrow as pa
 
 from aiquery.datatypes import ResultType
+from aiquery.jsontext import optional_text
 from aiquery.protocols.base import Reply
-from aiquery.protocols.reading import optional_text
 from aiquery.runtime.job import Job
 from aiquery.runtime.journal import Entry
-from aiquery.runtime.plan import Outcome
+from aiquery.runtime.operation import Outcome
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from aiquery.endpoints.target import Target
 from aiquery.errors import RowError, SetupError
 from aiquery.functions.declaration import json_object
 from aiquery.functions.remote_tools import calls_for_us
-from aiquery.protocols import reading
-from aiquery.protocols.base import Json, Reply, Request, ToolCall
+from aiquery.jsontext import Json, decode
+from aiquery.protocols.base import Reply, Request, ToolCall
 from aiquery.runtime import approvals
 from aiquery.runtime.job import Job
 
@@ -90,7 +90,7 @@ def read_decision(job: Job, target: Target, request: Request, resume: Any) -> De
         raise RowError(
             "This agent keeps no state, so resume needs the paused row's `raw` beside the `decision`."
         )
-    paused = protocol.read(reading.decode(given["raw"]) if isinstance(given["raw"], str) else given["raw"])
+    paused = protocol.read(decode(given["raw"]) if isinstance(given["raw"], str) else given["raw"])
     pause = _pause_in(paused, request)
     if not (pause or paused.approvals):
         raise RowError(_NOT_PAUSED)

@@ -14,11 +14,11 @@ from aiquery.functions.declaration import Arguments, column, constant, function
 from aiquery.functions.dialogue import converse
 from aiquery.functions.requests import as_text, build_request, check_options
 from aiquery.functions.results import codec_of
+from aiquery.jsontext import json_text
 from aiquery.protocols.base import Request
 from aiquery.protocols.embeddings import floats_of
-from aiquery.protocols.reading import json_text
 from aiquery.runtime.job import Job
-from aiquery.runtime.plan import Plan, Row
+from aiquery.runtime.operation import Operation, Row
 
 OPTIONS = (constant("endpoint"), constant("failOnError"), constant("modelParameters"), column("rowKey"))
 _CONTENT = column("content", required=True)
@@ -33,7 +33,7 @@ def task(
     required: tuple[str, ...] = ("content",),
     answer_of_row: Callable[[Row], Answer] | None = None,
     copies: bool = False,
-) -> Plan:
+) -> Operation:
     """Send each row's prompt to the task endpoint. `answer_of_row` may narrow `answer`, within its type.
 
     `copies` says that the answer is the row's content, edited.
@@ -49,7 +49,7 @@ def task(
         request.original = as_text(row["content"]) if copies else ""
         return expected.read(await converse(job, arguments.toolbox, target, request))
 
-    return arguments.plan(target, ask, arguments.values(answer.codec(target)), required)
+    return arguments.operation(target, ask, arguments.values(answer.codec(target)), required)
 
 
 def _about(row: Row, instruction: str) -> str:
@@ -70,12 +70,12 @@ def _one_of(labels: tuple[str, ...]) -> Answer:
 
 
 @function("ai_gen", column("prompt", required=True), *OPTIONS)
-def ai_gen(arguments: Arguments) -> Plan:
+def ai_gen(arguments: Arguments) -> Operation:
     return task(arguments, lambda row: as_text(row["prompt"]), required=("prompt",))
 
 
 @function("ai_summarize", _CONTENT, column("max_words"), *OPTIONS)
-def ai_summarize(arguments: Arguments) -> Plan:
+def ai_summarize(arguments: Arguments) -> Operation:
     def prompt(row: Row) -> str:
         words = row.get("max_words", 50)
         if not str(words).isdecimal():
@@ -87,7 +87,7 @@ def ai_summarize(arguments: Arguments) -> Plan:
 
 
 @function("ai_translate", _CONTENT, column("to_lang", required=True), *OPTIONS)
-def ai_translate(arguments: Arguments) -> Plan:
+def ai_translate(arguments: Arguments) -> Operation:
     instruction = "Translate the text into this language: {}. Reply with the translation only."
     return task(
         arguments,
@@ -98,7 +98,7 @@ def ai_translate(arguments: Arguments) -> Plan:
 
 
 @function("ai_fix_grammar", _CONTENT, *OPTIONS)
-def ai_fix_grammar(arguments: Arguments) -> Plan:
+def ai_fix_grammar(arguments: Arguments) -> Operation:
     instruction = (
         "Correct the text's grammar and spelling, and nothing else. Reply with the corrected text only."
     )
@@ -106,7 +106,7 @@ def ai_fix_grammar(arguments: Arguments) -> Plan:
 
 
 @function("ai_analyze_sentiment", _CONTENT, *OPTIONS)
-def ai_analyze_sentiment(arguments: Arguments) -> Plan:
+def ai_analyze_sentiment(arguments: Arguments) -> Operation:
     instruction = (
         "Is the sentiment of the text positive, negative, neutral or mixed? Reply with that word only."
     )
@@ -116,7 +116,7 @@ def ai_analyze_sentiment(arguments: Arguments) -> Plan:
 
 
 @function("ai_classify", _CONTENT, column("labels", required=True), *OPTIONS)
-def ai_classify(arguments: Arguments) -> Plan:
+def ai_classify(arguments: Arguments) -> Operation:
     def prompt(row: Row) -> str:
         return _about(
             row,
@@ -132,7 +132,7 @@ def ai_classify(arguments: Arguments) -> Plan:
 
 
 @function("ai_extract", _CONTENT, constant("labels", required=True), *OPTIONS)
-def ai_extract(arguments: Arguments) -> Plan:
+def ai_extract(arguments: Arguments) -> Operation:
     labels = _labels(arguments.constants.get("labels"), SetupError)
     instruction = (
         f"Find these in the text: {json_text(labels)}. Reply with a JSON object that has those keys. "
@@ -144,7 +144,7 @@ def ai_extract(arguments: Arguments) -> Plan:
 
 
 @function("ai_mask", _CONTENT, column("labels", required=True), *OPTIONS)
-def ai_mask(arguments: Arguments) -> Plan:
+def ai_mask(arguments: Arguments) -> Operation:
     instruction = (
         "Copy the text, replacing everything of these kinds with [MASKED]: {}. "
         "Change nothing else. Reply with the masked text only."
@@ -164,7 +164,7 @@ def ai_mask(arguments: Arguments) -> Plan:
     *OPTIONS,
     plain_type=_FLOAT.arrow,
 )
-def ai_similarity(arguments: Arguments) -> Plan:
+def ai_similarity(arguments: Arguments) -> Operation:
     target = arguments.target("default_embedding_endpoint")
     if target.protocol_name != "embeddings":
         raise SetupError(
@@ -182,7 +182,7 @@ def ai_similarity(arguments: Arguments) -> Plan:
             raise RowError("The embeddings cannot be compared: one is all zeros, or their sizes differ.")
         return max(-1.0, min(1.0, float(sum(map(operator.mul, first, second))) / lengths))
 
-    return arguments.plan(target, cosine, arguments.values(codec_of(_FLOAT)), ("expr1", "expr2"))
+    return arguments.operation(target, cosine, arguments.values(codec_of(_FLOAT)), ("expr1", "expr2"))
 
 
 FUNCTIONS = (

@@ -6,16 +6,17 @@ import json
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from aiquery.agents.python_tools import in_a_thread, python_tool
+from aiquery.agents.tool import Tool
 from aiquery.errors import SetupError, excerpt
-from aiquery.protocols.base import Json, ToolCall
+from aiquery.jsontext import Json
+from aiquery.protocols.base import ToolCall
 from aiquery.protocols.supervisor import HOSTED_TYPES, mcp_tool, needs_approval, without_own_keys
 from aiquery.runtime.job import Job
 from aiquery.settings import Settings
-from aiquery.supervisor.python_tools import in_a_thread, python_tool
-from aiquery.supervisor.tool import Tool
 
 if TYPE_CHECKING:
-    from aiquery.supervisor.mcp_session import Session
+    from aiquery.agents.mcp_session import Session
 
 Approver = Callable[[ToolCall], bool | None]
 """Gets a tool's `name` and `arguments`. True approves, False rejects, and None leaves the tool's default."""

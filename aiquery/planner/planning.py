@@ -24,7 +24,7 @@ from aiquery.planner.statement import (
     writes_in_a_cte,
 )
 from aiquery.planner.syntax import Source, Unsure
-from aiquery.runtime.plan import RESULT
+from aiquery.runtime.operation import RESULT
 
 # How each engine refuses a per-row call for its place alone, and how DuckDB refuses a field of an alias.
 _MISPLACED = re.compile(r"NON_?DETERMINISTIC|side effects|volatile|Referenced table")
@@ -113,7 +113,7 @@ def _plan(
     query = statement.query
     # On Spark, a call learns its result while it is analysed.
     planner = Planner(session, calls, named, result=identity.name if identity and session.on_duckdb else None)
-    with session.ai.runtime.bound_plans() as bound:
+    with session.ai.runtime.bound_operations() as bound:
         # The user's own parameters, where possible, since a column may be named after them.
         planner.expect(
             *((query.text, used(named, query.text)) if statement.before else (source.text, params))
@@ -129,7 +129,9 @@ def _plan(
     query = planner.opened(query, is_read_later)
     if is_read_later:
         query = steady.with_clock_stopped(session, query, identity.clock if identity else {})
-    is_labelled = keeps_answers and (any(plan.per_row for plan in bound) or not (bound or planner.is_bound))
+    is_labelled = keeps_answers and (
+        any(operation.per_row for operation in bound) or not (bound or planner.is_bound)
+    )
     sql = planner.best_labelled(query) if is_labelled else planner.best(query)
     if sql is None:
         is_untouched = query.text == statement.query.text and not (identity and session.on_duckdb)

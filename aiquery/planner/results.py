@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiquery.errors import own_error
-from aiquery.runtime.host import Runtime
+from aiquery.runtime.runtime import Runtime
 from aiquery.runtime.statements import Statement
 
 Limit = Callable[[Any, int, int], Any]

@@ -13,7 +13,7 @@ from sqlglot import TokenType
 from sqlglot.tokenizer_core import Token
 
 from aiquery.planner.syntax import Source, Span, Unsure
-from aiquery.runtime.plan import RESULT
+from aiquery.runtime.operation import RESULT
 
 Parameters = Sequence[Any] | Mapping[str, Any] | None
 

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 
+from aiquery.jsontext import to_json
 from aiquery.planner.bounds import EVERY_ROW, LEFT_OUT
-from aiquery.runtime.host import Runtime
 from aiquery.runtime.journal import ANSWER
 from aiquery.runtime.keys import keyed
-from aiquery.runtime.plan import Call, Plan, to_json
+from aiquery.runtime.operation import Call, Operation
 from aiquery.runtime.rows import Batch, Look
+from aiquery.runtime.runtime import Runtime
 from aiquery.runtime.statements import Claim, Execution, Statement
 from aiquery.udfs import Binding, Signature, Task, Usage
 
@@ -38,16 +39,15 @@ class Tally:
         self._execution = Execution("rehearsal")
 
     def bind(self, usage: Usage) -> Binding:
-        plan = self._plan(usage)
-        return Binding(
-            plan.result.type, plan.per_row or plan.mark == EVERY_ROW, plan.call + (plan.mark or "")
-        )
+        operation = self._operation(usage)
+        per_row = operation.per_row or operation.mark == EVERY_ROW
+        return Binding(operation.result.type, per_row, operation.call + (operation.mark or ""))
 
     def submit(self, usage: Usage, task: Task, rows: pa.RecordBatch, last: bool) -> list[bytes | None]:
-        plan = self._plan(usage)
-        if plan.mark != LEFT_OUT:
-            plan = dataclasses.replace(plan, per_row=self.bind(usage).per_row)
-            self._runtime.loop.call(self._count, plan, self._runtime.batch(plan, task, rows, last))
+        operation = self._operation(usage)
+        if operation.mark != LEFT_OUT:
+            operation = dataclasses.replace(operation, per_row=self.bind(usage).per_row)
+            self._runtime.loop.call(self._count, operation, self._runtime.batch(operation, task, rows, last))
         return [None] * len(rows)
 
     def collect(self, usage: Usage, execution: str, tickets: Sequence[bytes | None]) -> pa.Array:
@@ -59,16 +59,18 @@ class Tally:
     def cancel(self, execution: str | None = None) -> None:
         """Nothing is under way."""
 
-    def _plan(self, usage: Usage) -> Plan:
-        return self._runtime.plan(dataclasses.replace(usage, function=usage.function.removeprefix(PREFIX)))
+    def _operation(self, usage: Usage) -> Operation:
+        return self._runtime.operation(
+            dataclasses.replace(usage, function=usage.function.removeprefix(PREFIX))
+        )
 
-    def _count(self, plan: Plan, batch: Batch) -> None:
-        statement = self._statement(plan.mark or "")
+    def _count(self, operation: Operation, batch: Batch) -> None:
+        statement = self._statement(operation.mark or "")
         if batch.task.doubt:  # `ai.sql` would tell these rows apart
             if batch.task.doubt == "copy":
                 return
             batch = batch._replace(task=dataclasses.replace(batch.task, doubt=None))
-        rows = keyed(Claim(self._execution, statement, plan), batch)
+        rows = keyed(Claim(self._execution, statement, operation), batch)
         counted, run = statement.rows.numbers, statement.block.run
         counted.store.count_rows(len(rows.keys))
         new = {

@@ -5,10 +5,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequen
 from dataclasses import dataclass, field
 from typing import Any
 
-from aiquery.errors import RowError, SetupError
+from aiquery.jsontext import Json
 from aiquery.settings import Mode
-
-Json = dict[str, Any]
 
 
 @dataclass(slots=True)
@@ -73,42 +71,6 @@ class Reply:
             name: [ToolCall(**call) for call in stored[name]] for name in ("tool_calls", "approvals")
         }
         return cls(**stored | calls)
-
-
-class NotTaken(RowError):
-    """The server did not take the request, so sending it again is safe."""
-
-    def __init__(self, message: str, *, status: int | None = None, retry_after: float | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        """None for a failed connect."""
-        self.retry_after = retry_after
-
-
-class OutcomeUnknown(RowError):
-    """The server may have run the request, or may still be running it."""
-
-    def __init__(self, message: str, *, status: int | None = None, timed_out: bool = False) -> None:
-        super().__init__(message)
-        self.status = status
-        self.timed_out = timed_out
-
-
-class Refused(RowError):
-    """The server will not do this request."""
-
-    def __init__(self, message: str, *, status: int) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-class Unauthorized(SetupError):
-    """The server refused the credentials."""
-
-    def __init__(self, message: str, forbidden: str | None = None) -> None:
-        super().__init__(message)
-        self.forbidden = forbidden
-        """What a 403 said. That may be about one row, as from a firewall."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,9 +3,10 @@
 from contextlib import aclosing
 from typing import Any
 
-from aiquery.errors import excerpt
+from aiquery.errors import OutcomeUnknown, excerpt
+from aiquery.jsontext import Json, decode
 from aiquery.protocols import finishing, reading, writing
-from aiquery.protocols.base import Exchange, Json, OutcomeUnknown, Protocol, Reply, Request
+from aiquery.protocols.base import Exchange, Protocol, Reply, Request
 from aiquery.protocols.chat_stream import assemble, is_finished
 
 
@@ -54,7 +55,7 @@ async def attempt(exchange: Exchange, request: Request) -> Reply:
     async with aclosing(exchange.events(body=streaming | body)) as events:
         async for event in events:
             if event.name == "body":
-                return parse(reading.decode(event.data))
+                return parse(decode(event.data))
             if event.data == "[DONE]":
                 return parse(assemble(chunks))
             if chunk := reading.frame(event):

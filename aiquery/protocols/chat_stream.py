@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from aiquery.jsontext import Json
 from aiquery.protocols import finishing, reading
-from aiquery.protocols.base import Json
 
 
 @reading.reader

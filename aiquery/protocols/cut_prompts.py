@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiquery.errors import RowError
+from aiquery.jsontext import Json
 from aiquery.protocols import token_bounds
-from aiquery.protocols.base import Json, Reply, Request
+from aiquery.protocols.base import Reply, Request
 from aiquery.protocols.token_bounds import CHARACTERS_A_TOKEN
 
 _SMALLEST_CONTEXT = 128

@@ -4,8 +4,9 @@ from typing import Any
 
 from aiquery.datatypes.reasoning import may_hold_reasoning, without_reasoning
 from aiquery.errors import RowError
+from aiquery.jsontext import Json, check_depth
 from aiquery.protocols import reading, writing
-from aiquery.protocols.base import Exchange, Json, Protocol, Reply, Request
+from aiquery.protocols.base import Exchange, Protocol, Reply, Request
 
 
 def build(request: Request) -> Json:
@@ -24,7 +25,7 @@ def parse(body: Any, count: int) -> Reply:
         predictions = [predictions]
     if not isinstance(predictions, list) or len(predictions) != count:
         raise RowError(f"The reply does not have one prediction for each of the {count} rows.")
-    reading.check_depth(predictions)
+    check_depth(predictions)
     return Reply({key: value for key, value in body.items() if key != "predictions"}, predictions=predictions)
 
 

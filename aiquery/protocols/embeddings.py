@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from aiquery.errors import RowError
+from aiquery.jsontext import Json
 from aiquery.protocols import cut_prompts, reading, writing
-from aiquery.protocols.base import Exchange, Json, Protocol, Reply, Request
+from aiquery.protocols.base import Exchange, Protocol, Reply, Request
 
 
 def build(request: Request, model: str | None) -> Json:

@@ -2,9 +2,9 @@
 
 from collections.abc import Container
 
-from aiquery.errors import RowError, excerpt
-from aiquery.protocols.base import Exchange, Json, NotTaken, OutcomeUnknown, Refused
-from aiquery.protocols.reading import json_text
+from aiquery.errors import NotTaken, OutcomeUnknown, Refused, RowError, excerpt
+from aiquery.jsontext import Json, json_text
+from aiquery.protocols.base import Exchange
 
 
 class Forgotten(RowError):

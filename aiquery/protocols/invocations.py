@@ -6,9 +6,10 @@ import re
 from typing import Any
 from urllib.parse import quote
 
-from aiquery.errors import RowError, SetupError, excerpt
+from aiquery.errors import OutcomeUnknown, Refused, RowError, SetupError, excerpt
+from aiquery.jsontext import Json, decode, json_text, optional_text
 from aiquery.protocols import following, reading, writing
-from aiquery.protocols.base import Exchange, Json, OutcomeUnknown, Protocol, Refused, Reply, Request, ToolCall
+from aiquery.protocols.base import Exchange, Protocol, Reply, Request, ToolCall
 
 _UNFINISHED = ("queued", "active")
 _LAST_EVENTS = ("run.completed", "run.failed")
@@ -57,7 +58,7 @@ def parse(body: Any) -> Reply:
     if status in ("failed", "error"):
         return Reply(body, problem=f"The agent failed: {reading.error_text(output)}")
     if status != "interrupted" and not (status and _is_message_list(items)):
-        return Reply(body, text=reading.optional_text(output))
+        return Reply(body, text=optional_text(output))
 
     messages = list(items or ())
     reply = reading.read_messages(body, messages)
@@ -90,7 +91,7 @@ def _add_what_is_asked(reply: Reply, interrupts: list[Any]) -> None:
             reading.tool_call(call) for value in interrupts for call in value["action_requests"]
         ]
     else:
-        reply.question = " ".join(map(reading.json_text, interrupts))
+        reply.question = " ".join(map(json_text, interrupts))
 
 
 def follow_up(request: Request, reply: Reply, decisions: list[bool], finished: list[ToolCall]) -> Request:
@@ -169,7 +170,7 @@ async def _wait(exchange: Exchange, path: str, body: Json | None, headers: Json)
     async with contextlib.aclosing(exchange.events(path, body, headers)) as events:
         async for event in events:
             if event.name == "body":
-                reading.decode(event.data)  # a web page, as from a wrong address, is no invocation
+                decode(event.data)  # a web page, as from a wrong address, is no invocation
             exchange.state["arrived"] = True
             if _EVENT_ID.fullmatch(event.id):
                 exchange.state["last_event"] = event.id

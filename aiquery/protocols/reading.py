@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import orjson
 
 from aiquery.errors import RowError, excerpt
+from aiquery.jsontext import Json, check_depth, decode, json_text, optional_text
 from aiquery.protocols import finishing
-from aiquery.protocols.base import Event, Json, Reply, ToolCall
+from aiquery.protocols.base import Event, Reply, ToolCall
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,19 +38,6 @@ def reader(parse: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any,
     return guarded
 
 
-def decode(data: bytes | str) -> Any:
-    try:
-        return orjson.loads(data)
-    except orjson.JSONDecodeError:
-        pass
-    try:
-        # MLflow's servers write NaN, which JSON lacks. It becomes null.
-        return orjson.loads(orjson.dumps(json.loads(data)))
-    except (ValueError, TypeError, RecursionError):
-        text = data if isinstance(data, str) else data[:1000].decode(errors="replace")
-        raise RowError(f"The reply is not JSON: {excerpt(text) or 'it is empty'}") from None
-
-
 def frame(event: Event) -> Json:
     """A stream's frame, which is empty for a keep-alive, and has an `error` for each spelling of a failure."""
     if event.name == "ping" or not (event.data or event.name == "error"):
@@ -62,23 +49,6 @@ def frame(event: Event) -> Json:
         raise RowError(f"A frame of the stream is not an object: {excerpt(event.data)}")
     error = _error_in(body) or ("error" in (event.name, body.get("type")) and (body or "it gave no reason"))
     return {"error": error} if error else body
-
-
-def json_text(value: Any) -> str:
-    """Text as it is, and anything else as JSON."""
-    try:
-        return value if isinstance(value, str) else orjson.dumps(value).decode()
-    except orjson.JSONEncodeError:
-        raise RowError("The reply is nested too deeply.") from None
-
-
-def check_depth(value: Any) -> None:
-    """orjson reads deeper than it writes, and the journal puts a reply a few levels down."""
-    json_text([[[[value]]]])
-
-
-def optional_text(value: Any) -> str | None:
-    return None if value is None else json_text(value)
 
 
 def content_text(content: Any) -> str:

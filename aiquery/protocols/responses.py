@@ -5,9 +5,10 @@ from contextlib import aclosing
 from typing import Any
 from urllib.parse import quote
 
-from aiquery.errors import RowError, excerpt
+from aiquery.errors import OutcomeUnknown, RowError, excerpt
+from aiquery.jsontext import Json, decode, json_text, optional_text
 from aiquery.protocols import finishing, following, reading, writing
-from aiquery.protocols.base import Exchange, Json, OutcomeUnknown, Protocol, Reply, Request, ToolCall
+from aiquery.protocols.base import Exchange, Protocol, Reply, Request, ToolCall
 from aiquery.protocols.responses_stream import ResponseStream
 
 _UNFINISHED = ("queued", "in_progress")
@@ -63,15 +64,13 @@ def _read_output(body: Json) -> Reply:
         elif kind in ("function_call", "mcp_call"):
             reply.text = None  # what an agent says before it uses a tool is not its answer
             reply.tool_calls.append(reading.tool_call(item))
-            reply.tool_calls[-1].output = reading.optional_text(item.get("output"))
+            reply.tool_calls[-1].output = optional_text(item.get("output"))
             if item.get("status") == "incomplete":
                 reply.problem = finishing.CUT_OFF
         elif kind == "function_call_output":
             reading.record_output(reply.tool_calls, item.get("call_id"), item.get("output"))
         elif kind == "mcp_approval_request":
-            reply.approvals.append(
-                dataclasses.replace(reading.tool_call(item), id=reading.json_text(item["id"]))
-            )
+            reply.approvals.append(dataclasses.replace(reading.tool_call(item), id=json_text(item["id"])))
         elif kind == "mcp_approval_response":
             reply.approvals = [call for call in reply.approvals if call.id != item.get("approval_request_id")]
     if status == "incomplete":
@@ -179,7 +178,7 @@ async def _read(
     async with aclosing(exchange.events(path, body, headers)) as events:
         async for event in events:
             if event.name == "body":
-                return reading.decode(event.data)
+                return decode(event.data)
             if event.data == "[DONE]":
                 stream.ended = True
                 break

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from aiquery.jsontext import Json
 from aiquery.protocols import reading
-from aiquery.protocols.base import Json
 
 _FINAL_FRAMES = ("response.completed", "response.failed", "response.incomplete")
 _TOKEN_COUNTS = ("input_tokens", "output_tokens", "total_tokens")

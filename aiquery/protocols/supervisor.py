@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from aiquery.errors import SetupError, excerpt
+from aiquery.jsontext import Json
 from aiquery.protocols import responses
-from aiquery.protocols.base import Exchange, Json, Protocol, Reply, Request
+from aiquery.protocols.base import Exchange, Protocol, Reply, Request
 
 FUNCTION_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 """What models accept as a tool's name."""

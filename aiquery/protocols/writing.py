@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from aiquery.protocols.base import Json, Request
+from aiquery.jsontext import Json
+from aiquery.protocols.base import Request
 
 
 def merged(base: Json, extra: Json) -> Json:

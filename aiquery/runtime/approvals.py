@@ -15,11 +15,10 @@ from typing import Any
 
 import orjson
 
-from aiquery.errors import RowError
-from aiquery.protocols.base import NotTaken, OutcomeUnknown
+from aiquery.errors import NotTaken, OutcomeUnknown, RowError
+from aiquery.jsontext import to_json
 from aiquery.runtime.job import Job
 from aiquery.runtime.journal import APPROVAL_DAYS, APPROVAL_PREFIX, PAUSES_RUN, Entry
-from aiquery.runtime.plan import to_json
 
 _KEY = b"approval"
 _FIRST_WAIT_SECONDS = 0.01

@@ -7,8 +7,8 @@ import time
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING
 
-from aiquery.errors import AiQueryError, RowError, SetupError
-from aiquery.protocols.base import NotTaken, OutcomeUnknown, Refused, Reply, Request, Unauthorized
+from aiquery.errors import AiQueryError, NotTaken, OutcomeUnknown, Refused, RowError, SetupError, Unauthorized
+from aiquery.protocols.base import Reply, Request
 from aiquery.runtime import failures, refusals
 from aiquery.runtime.exchange import LiveExchange
 from aiquery.runtime.limits import Lane

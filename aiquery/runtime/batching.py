@@ -6,11 +6,11 @@ import dataclasses
 from collections import deque
 from typing import TYPE_CHECKING, NamedTuple
 
-from aiquery.errors import AiQueryError, RowError
-from aiquery.protocols.base import NotTaken, OutcomeUnknown, Refused, Reply, Request
+from aiquery.errors import Abandoned, AiQueryError, NotTaken, OutcomeUnknown, Refused, RowError
+from aiquery.jsontext import to_json
+from aiquery.protocols.base import Reply, Request
 from aiquery.runtime import attempts
 from aiquery.runtime.limits import Lane
-from aiquery.runtime.plan import to_json
 from aiquery.runtime.recorder import Recorder
 
 if TYPE_CHECKING:
@@ -20,10 +20,6 @@ if TYPE_CHECKING:
 _BATCH_BYTES = 2**20
 # Some servers answer 500 to a text that is too long. One such row fails at most this many parts in a row.
 _SERVER_ERRORS_FROM_ONE_ROW = 2
-
-
-class Abandoned(Exception):
-    """Nobody wants the call any more, so it makes no further request."""
 
 
 class _Member(NamedTuple):
@@ -48,7 +44,7 @@ class Batcher:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def ask(self, job: "Job", lane: Lane, request: Request) -> asyncio.Future[Reply]:
-        group = (lane, job.plan, (request.extra_body and to_json(request.extra_body)) or None)
+        group = (lane, job.operation, (request.extra_body and to_json(request.extra_body)) or None)
         batch, records = self._open.get(group), len(request.records)
         if (
             not batch

@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from aiquery.endpoints.credentials import hide_keys
-from aiquery.protocols import reading
+from aiquery.jsontext import decode, json_text, to_json
 from aiquery.protocols.base import Reply
-from aiquery.runtime.plan import to_json
 
 
 def redact_reports(reply: Reply, redact: Callable[[str], str]) -> None:
@@ -16,7 +15,7 @@ def redact_reports(reply: Reply, redact: Callable[[str], str]) -> None:
         _redact_within(reply.agent_trace, redact)  # in place, since `raw` holds the same object
     if reply.problem:
         reply.problem = redact(reply.problem)
-        reply.raw = redact(reading.json_text(reply.raw))
+        reply.raw = redact(json_text(reply.raw))
 
 
 def without_keys(reply: Reply, *sent: Mapping[str, str]) -> Reply:
@@ -25,7 +24,7 @@ def without_keys(reply: Reply, *sent: Mapping[str, str]) -> Reply:
     text = to_json(dataclasses.replace(reply, predictions=None) if vectors else reply).decode()
     if (hidden := hide_keys(text, *sent)) == text:
         return reply
-    reply = Reply.from_json(reading.decode(hidden))
+    reply = Reply.from_json(decode(hidden))
     reply.predictions = vectors or reply.predictions
     return reply
 

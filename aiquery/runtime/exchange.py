@@ -11,13 +11,12 @@ import aiohttp
 from yarl import URL
 
 from aiquery.endpoints.credentials import redact
-from aiquery.errors import AiQueryError, RowError, SetupError
-from aiquery.protocols import reading
-from aiquery.protocols.base import Event, Json, NotTaken, OutcomeUnknown, Refused, Reply, Unauthorized
+from aiquery.errors import AiQueryError, NotTaken, OutcomeUnknown, Refused, RowError, SetupError, Unauthorized
+from aiquery.jsontext import Json, decode, to_json
+from aiquery.protocols.base import Event, Reply
 from aiquery.runtime import echoes
 from aiquery.runtime.limits import Lane
 from aiquery.runtime.pacing import Sent
-from aiquery.runtime.plan import to_json
 
 if TYPE_CHECKING:
     from aiquery.runtime.job import Job
@@ -82,7 +81,7 @@ class LiveExchange:
             self._end(response, error)
             raise
         self._end(response, None)
-        return reading.decode(data)
+        return decode(data)
 
     async def events(
         self, path: str = "", body: Json | None = None, headers: Mapping[str, str] | None = None
@@ -125,7 +124,7 @@ class LiveExchange:
         """A 200 counts for the endpoint only once its body is known not to report a failure."""
         if self._got_reply:
             self._got_reply = False
-            self._lane.health.served(self.sent.time, self._job.plan)
+            self._lane.health.served(self.sent.time, self._job.operation)
             self._lane.pacer.found.answered()
 
     def failed_after_all(self, error: AiQueryError) -> AiQueryError:

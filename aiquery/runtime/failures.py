@@ -7,9 +7,19 @@ import re
 import time
 from typing import Any
 
-from aiquery.errors import AiQueryError, RowError, SetupError, excerpt
+from aiquery.errors import (
+    AiQueryError,
+    NotTaken,
+    OutcomeUnknown,
+    Refused,
+    RowError,
+    SetupError,
+    Unauthorized,
+    excerpt,
+)
+from aiquery.jsontext import decode, json_text
 from aiquery.protocols import reading
-from aiquery.protocols.base import NotTaken, OutcomeUnknown, Refused, Reply, Unauthorized
+from aiquery.protocols.base import Reply
 
 _NOT_TAKEN = (429, 498, 503, 529)
 _UNAVAILABLE = (498, 502, 503, 529)
@@ -67,7 +77,7 @@ def says_unavailable(error: NotTaken | OutcomeUnknown) -> bool:
 
 def of_response(status: int, text: str, reason: str | None, retry_after: str | None) -> AiQueryError:
     try:
-        body = reading.decode(text)
+        body = decode(text)
     except RowError:
         body = excerpt(text) or reason or ""
     return _of_status(status, body, text, retry_after)
@@ -86,7 +96,7 @@ def within(reply: Reply, is_agent: bool) -> AiQueryError | None:
     status = status or _STATUS_OF_CODE.get(code)
     if status is None:
         return None
-    failure = _of_status(status, {"error": error}, reading.json_text(error), None)
+    failure = _of_status(status, {"error": error}, json_text(error), None)
     return None if isinstance(failure, Refused) and status != 409 else failure
 
 

@@ -13,8 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from aiquery.errors import UnavailableError
-from aiquery.protocols.base import NotTaken, OutcomeUnknown
+from aiquery.errors import NotTaken, OutcomeUnknown, UnavailableError
 from aiquery.runtime.failures import cannot_connect, says_unavailable
 from aiquery.settings import Settings
 
@@ -82,7 +81,7 @@ class Health:
         self.open_requests: dict[object, float] = {}
         """When each was sent, oldest first."""
         self.paused = False
-        self._last_plan_served: Callable[[], object] = lambda: None
+        self._last_operation_served: Callable[[], object] = lambda: None
         self._name = name
         self._settings = settings
         self._runs_once = runs_once
@@ -111,8 +110,12 @@ class Health:
         self._trials.remove(trial)
         self._end_probe(trial)
 
-    def served(self, sent: float, plan: object) -> None:
-        self.reached, self.last_success, self._last_plan_served = True, time.monotonic(), weakref.ref(plan)
+    def served(self, sent: float, operation: object) -> None:
+        self.reached, self.last_success, self._last_operation_served = (
+            True,
+            time.monotonic(),
+            weakref.ref(operation),
+        )
         self._served += 1
         if sent > self._newest_served:
             self._newest_served = sent
@@ -121,8 +124,8 @@ class Health:
         if self._witnesses and (self._outage is None or sent >= self._outage.last_sent):
             self._end_outage(is_back=True)
 
-    def has_just_served(self, plan: object) -> bool:
-        return self._last_plan_served() is plan
+    def has_just_served(self, operation: object) -> bool:
+        return self._last_operation_served() is operation
 
     def served_others_since(self, moment: float) -> bool:
         """Whether the server has answered a request since then, or is still working on an older one."""

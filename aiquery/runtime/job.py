@@ -14,15 +14,16 @@ import orjson
 
 from aiquery.endpoints.catalog import Catalog
 from aiquery.endpoints.target import Target
-from aiquery.errors import RowError, SetupError
-from aiquery.protocols.base import OutcomeUnknown, Reply, Request
+from aiquery.errors import Abandoned, OutcomeUnknown, RowError, SetupError
+from aiquery.jsontext import to_json
+from aiquery.protocols.base import Reply, Request
 from aiquery.protocols.following import Forgotten
 from aiquery.runtime import attempts
-from aiquery.runtime.batching import Abandoned, Batcher
+from aiquery.runtime.batching import Batcher
 from aiquery.runtime.journal import Entry
 from aiquery.runtime.limits import Budget, Gate, Lane
 from aiquery.runtime.numbers import NumberStore
-from aiquery.runtime.plan import Call, to_json
+from aiquery.runtime.operation import Call
 from aiquery.runtime.progress import Progress
 from aiquery.runtime.recorder import Recorder
 from aiquery.runtime.runs import Run
@@ -81,7 +82,7 @@ class Job:
         self.services = services
         self.key = key
         self.call = call
-        self.plan = claim.plan
+        self.operation = claim.operation
         self.run = claim.run
         self.claims = [claim]
         self._stored: dict[str, Entry] = {}
@@ -130,7 +131,7 @@ class Job:
             self.start_trace()
 
     def start_trace(self) -> CallTrace | None:
-        self.trace = self.trace or self.services.tracer.begin(self.plan.parent_span)
+        self.trace = self.trace or self.services.tracer.begin(self.operation.parent_span)
         return self.trace
 
     async def ask(self, step: str, target: Target, request: Request) -> Reply:

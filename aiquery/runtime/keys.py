@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from aiquery.runtime.plan import Call
+from aiquery.runtime.operation import Call
 from aiquery.runtime.rows import Batch, FoundRow
 from aiquery.runtime.runs import Run
 from aiquery.runtime.samples import Samples, sample_key
@@ -30,7 +30,7 @@ def keyed(claim: Claim, batch: Batch, failed: Iterable[Statement] = (), is_share
     """The rows that have a call. `is_shared` says that other processes have other rows of the same execution."""
     calls, rows = [call for call in batch.calls if call], None
     look = claim.execution.looks[claim.statement]
-    if not claim.plan.per_row:
+    if not claim.operation.per_row:
         keys = [call.digest for call in calls]
     elif is_shared:
         keys = list(map(sample_key, (call.digest for call in calls), look.occurrences(batch)))
@@ -43,7 +43,9 @@ def keyed(claim: Claim, batch: Batch, failed: Iterable[Statement] = (), is_share
     elsewhere = [_moved_from(earlier, keys, rows) for earlier in claim.statement.earlier_samples]
     if not claim.samples.block.is_named:
         others = (
-            other for other in failed if claim.plan.call in other.calls and other.block.run is not claim.run
+            other
+            for other in failed
+            if claim.operation.call in other.calls and other.block.run is not claim.run
         )
         elsewhere += [_left_by(other, keys, calls) for other in others]
     return Keyed(keys, calls, elsewhere)

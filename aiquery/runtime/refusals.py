@@ -4,8 +4,15 @@ import re
 import time
 from typing import TYPE_CHECKING
 
-from aiquery.errors import AiQueryError, RowError, SetupError, UnavailableError
-from aiquery.protocols.base import NotTaken, Refused, Unauthorized
+from aiquery.errors import (
+    AiQueryError,
+    NotTaken,
+    Refused,
+    RowError,
+    SetupError,
+    Unauthorized,
+    UnavailableError,
+)
 from aiquery.runtime.failures import Suspect, suspect
 from aiquery.runtime.health import Refusal
 
@@ -53,7 +60,7 @@ async def verdict(call: "Attempts", error: Refused | Unauthorized | NotTaken) ->
 
 
 def _set_up_works(call: "Attempts") -> bool:
-    return call.lane.health.has_just_served(call.job.plan) or call.job.run.reused > 0
+    return call.lane.health.has_just_served(call.job.operation) or call.job.run.reused > 0
 
 
 def _stop(name: str, error: Refused | Unauthorized | NotTaken, suspected: Suspect) -> AiQueryError:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from aiquery.errors import SetupError
 from aiquery.runtime.numbers import Numbers
-from aiquery.runtime.plan import Call
+from aiquery.runtime.operation import Call
 from aiquery.udfs import Task
 
 _THE_WAY_OUT = "Run the query through ai.sql, or give the call a rowKey."

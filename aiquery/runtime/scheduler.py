@@ -5,15 +5,22 @@ import contextlib
 import logging
 from collections.abc import Sequence
 
-from aiquery.errors import AiQueryError, JournalError, RowError, SetupError, excerpt
-from aiquery.protocols.base import NotTaken, OutcomeUnknown
+from aiquery.errors import (
+    Abandoned,
+    AiQueryError,
+    JournalError,
+    NotTaken,
+    OutcomeUnknown,
+    RowError,
+    SetupError,
+    excerpt,
+)
 from aiquery.runtime import collector
 from aiquery.runtime.advice import advised
-from aiquery.runtime.batching import Abandoned
 from aiquery.runtime.job import Job, Services
 from aiquery.runtime.journal import ANSWER, Entry
 from aiquery.runtime.keys import Elsewhere, Keyed
-from aiquery.runtime.plan import Call, Outcome, Paused
+from aiquery.runtime.operation import Call, Outcome, Paused
 from aiquery.runtime.runs import Run
 from aiquery.runtime.statements import Claim
 
@@ -160,7 +167,7 @@ class Scheduler:
     async def _outcome(self, job: Job) -> Outcome:
         while True:
             try:
-                return Outcome("completed", await job.plan.answer(job, job.call.target, job.call.row))
+                return Outcome("completed", await job.operation.answer(job, job.call.target, job.call.row))
             except Paused as error:
                 return Outcome("interrupted", error=str(error))
             except (NotTaken, OutcomeUnknown) as error:
@@ -173,7 +180,7 @@ class Scheduler:
                 job.release_slots()
 
     def _entries(self, job: Job, outcome: Outcome) -> list[Entry]:
-        value = job.plan.result.pack(outcome, job)
+        value = job.operation.result.pack(outcome, job)
         if outcome.status in ("completed", "interrupted"):
             places = {ANSWER: job.claims[0].statement_id}
         else:
@@ -204,7 +211,7 @@ class Scheduler:
                 self._stop_on_failure(claim, job.call, entries[0])
 
     def _stop_on_failure(self, claim: Claim, call: Call, entry: Entry) -> None:
-        if entry.status != "completed" and claim.plan.result.fail_on_error and claim.alive:
+        if entry.status != "completed" and claim.operation.result.fail_on_error and claim.alive:
             request = excerpt(next(iter(call.row.values()), ""), 80)
             cause = entry.value.decode().rstrip(".")
             error = RowError(f"Endpoint '{call.target.name}' failed on the request {request!r}: {cause}.")

@@ -5,9 +5,8 @@ import contextlib
 import weakref
 from collections.abc import AsyncIterator
 
-from aiquery.errors import RowError
-from aiquery.protocols.base import NotTaken, OutcomeUnknown
-from aiquery.runtime.plan import Call, Paused
+from aiquery.errors import NotTaken, OutcomeUnknown, RowError
+from aiquery.runtime.operation import Call, Paused
 from aiquery.runtime.samples import Unsettled
 from aiquery.runtime.statements import Claim
 

@@ -6,8 +6,10 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from aiquery.endpoints.target import Target
-from aiquery.protocols.base import Json, NotTaken, OutcomeUnknown, Reply
-from aiquery.runtime.plan import Outcome, to_json
+from aiquery.errors import NotTaken, OutcomeUnknown
+from aiquery.jsontext import Json, to_json
+from aiquery.protocols.base import Reply
+from aiquery.runtime.operation import Outcome
 from tracing_tables import Annotation, Log, Record, Span, new_span_id, new_trace_id, spans_from_mlflow
 
 if TYPE_CHECKING:
@@ -140,14 +142,14 @@ class CallTrace:
             self.trace_id,
             self.span_id,
             self._parent_id,
-            job.plan.function,
+            job.operation.function,
             job.started_ns or 0,
             0,
             attributes,
         )
         self.end(root, outcome.error)
 
-        metadata = {"aiquery.function": job.plan.function} | (
+        metadata = {"aiquery.function": job.operation.function} | (
             {"mlflow.trace.session": session} if session else {}
         )
         return [

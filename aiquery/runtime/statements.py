@@ -14,7 +14,7 @@ from aiquery.endpoints.target import Target
 from aiquery.errors import AiQueryError, SetupError
 from aiquery.runtime.journal import GENERATED_RUN_SECONDS
 from aiquery.runtime.numbers import NumberStore
-from aiquery.runtime.plan import Plan
+from aiquery.runtime.operation import Operation
 from aiquery.runtime.recorder import Recorder
 from aiquery.runtime.rows import KnownRows, Look
 from aiquery.runtime.runs import Run
@@ -87,7 +87,7 @@ class Claim:
 
     execution: Execution
     statement: Statement
-    plan: Plan
+    operation: Operation
     closed: bool = False
     unfinished: int = 0
     unfinished_bytes: int = 0
@@ -167,16 +167,16 @@ class Statements:
     def result(self, name: str) -> Statement:
         return self._results[name]
 
-    def claim(self, task: Task, plan: Plan, owner: object) -> Claim:
+    def claim(self, task: Task, operation: Operation, owner: object) -> Claim:
         execution = self.execution(task.execution)
         statement = self._results.get(task.result or "") or self._own_statement(execution, task)
         if task.result:
             self._keep(task.result, statement)
         if statement not in execution.looks:
             self._begin_look(execution, statement)
-        statement.calls.add(plan.call)
+        statement.calls.add(operation.call)
         if (owner, statement) not in execution.claims:
-            execution.claims[owner, statement] = Claim(execution, statement, plan)
+            execution.claims[owner, statement] = Claim(execution, statement, operation)
         return execution.claims[owner, statement]
 
     def execution(self, engine_id: str) -> Execution:

@@ -16,7 +16,7 @@ from aiquery.endpoints.workspace import Workspace
 from aiquery.errors import JournalError, SetupError, require_extra
 from aiquery.folders import make_private
 from aiquery.runtime.loop import BackgroundLoop
-from aiquery.runtime.plan import Outcome
+from aiquery.runtime.operation import Outcome
 from aiquery.runtime.spans import CallTrace
 from aiquery.settings import Otlp, Settings
 from tracing_tables import Metric, OtlpExporter, Record, TraceWriter

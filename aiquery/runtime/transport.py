@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import ipaddress
 import ssl
 import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
@@ -13,11 +12,12 @@ import aiohttp
 from yarl import URL
 
 from aiquery.endpoints.credentials import Credentials, redact
-from aiquery.errors import AiQueryError, RowError, SetupError, excerpt
-from aiquery.protocols import reading
-from aiquery.protocols.base import Event, NotTaken, OutcomeUnknown, Unauthorized
+from aiquery.errors import AiQueryError, NotTaken, OutcomeUnknown, RowError, SetupError, Unauthorized, excerpt
+from aiquery.jsontext import decode
+from aiquery.protocols.base import Event
 from aiquery.runtime import failures
 from aiquery.runtime.reply_memory import ReplyMemory
+from tracing_tables import is_loopback
 
 # A request on a connection that the server has just dropped has an unknown outcome, so we drop idle
 # ones first. gunicorn keeps them for 2 seconds and uvicorn for 5.
@@ -116,7 +116,7 @@ class Transport:
             await credentials.refresh(headers)
             response = await self.open(URL(url, encoded=True), None, await credentials.headers(), 30)
         async with response:
-            return reading.decode(await self.read(response))
+            return decode(await self.read(response))
 
     async def close(self) -> None:
         if "_session" in self.__dict__:
@@ -155,13 +155,6 @@ class Transport:
 @functools.cache
 def _timeouts(seconds: float) -> aiohttp.ClientTimeout:
     return aiohttp.ClientTimeout(total=seconds, connect=min(_CONNECT_SECONDS, 0.9 * seconds))
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _broken(error: BaseException, url: URL) -> AiQueryError:

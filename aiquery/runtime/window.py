@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from aiquery.runtime.journal import Entry
-from aiquery.runtime.plan import Plan
+from aiquery.runtime.operation import Operation
 from aiquery.runtime.rows import Batch
 from aiquery.runtime.statements import Claim
 from aiquery.udfs import Task
 
 if TYPE_CHECKING:
-    from aiquery.runtime.host import Runtime
+    from aiquery.runtime.runtime import Runtime
 
 # How long a consumer may go without a heartbeat, through which it can stop us.
 _HEARTBEAT_SECONDS = 0.1
@@ -31,22 +31,22 @@ _ROWS_A_READ = 128
 class Window:
     """Implements `udfs.Stream`."""
 
-    def __init__(self, runtime: "Runtime", plan: Plan, task: Task) -> None:
+    def __init__(self, runtime: "Runtime", operation: Operation, task: Task) -> None:
         self._runtime = runtime
-        self._plan = plan
+        self._operation = operation
         self._task = task
         self._keys: deque[bytes | None] = deque()
         self._ready = 0
         self._delivered = 0
         self._opened = self._last_delivery = time.monotonic()
-        self._claim: Claim = runtime.loop.call(runtime.statements.claim, task, plan, self)
+        self._claim: Claim = runtime.loop.call(runtime.statements.claim, task, operation, self)
 
     def exchange(self, rows: pa.RecordBatch | None, last: bool) -> tuple[pa.Array, int]:
-        batch = None if rows is None else self._runtime.batch(self._plan, self._task, rows, last)
+        batch = None if rows is None else self._runtime.batch(self._operation, self._task, rows, last)
         entries, room = self._runtime.wait(self._advance(batch, last))
         if entries:
             self._runtime.tracer.flush()
-        return self._plan.result.unpack(entries), room
+        return self._operation.result.unpack(entries), room
 
     def close(self) -> None:
         def give_up() -> None:
