@@ -1,9 +1,10 @@
 """Traces as tables that Spark and DuckDB can query.
 
-records -> TraceWriter -> spool -> Parquet -> expose_duckdb, expose_spark, read_traces
+records -> TraceWriter -> spool -> Parquet -> expose, read_traces
                        -> OtlpExporter
 """
 
+from tracing_tables.catalogs import expose
 from tracing_tables.compaction import Merged, compact
 from tracing_tables.destination import Destination
 from tracing_tables.drawing import waterfall
@@ -28,6 +29,7 @@ __all__ = [
     "Span",
     "TraceWriter",
     "compact",
+    "expose",
     "expose_duckdb",
     "expose_spark",
     "is_loopback",
