@@ -310,11 +310,16 @@ def read_text(path: Path) -> str:
         raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
-        stored = tomllib.loads(read_text(path))
+        return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise SetupError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """A folder in the file is relative to the file."""
+    stored = read_toml(path)
     for name in ("state_dir", "warehouse"):
         if isinstance(stored.get(name), str) and "://" not in stored[name]:
             stored[name] = path.parent / Path(stored[name]).expanduser()
