@@ -21,7 +21,7 @@ import aiohttp
 import duckdb
 
 import aiquery
-from tests.servers.durable import DurableServer
+from tests.stand_ins.durable import DurableServer
 
 ROWS, LIMIT, AGENT_SECONDS = 1000, 100, 0.1
 TARGET_SECONDS = 2.5

@@ -17,7 +17,7 @@ from playwright.sync_api import sync_playwright
 
 import aiquery
 from tests.evaluation.test_report import OFFLINE
-from tests.servers.counting import CountingServer
+from tests.stand_ins.counting import CountingServer
 
 TARGET_SECONDS_TO_SCORE_100_000 = 10
 TARGET_SECONDS_TO_OPEN_10_000 = 3

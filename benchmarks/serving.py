@@ -19,7 +19,7 @@ import uvloop
 
 from benchmarks import server
 from benchmarks.measuring import in_child, measure, report
-from tests.agents.program import ServeProgram
+from tests.server.program import ServeProgram
 
 LIMIT = 256
 POLL_SECONDS = 0.05

@@ -23,10 +23,10 @@ import numpy as np
 import psutil
 
 import aiquery
-from tests.agents.program import ServeProgram
-from tests.agents.scripted import hosted, script, scripted
-from tests.agents.shop import Shop
-from tests.servers.counting import CountingServer
+from tests.server.program import ServeProgram
+from tests.stand_ins.counting import CountingServer
+from tests.stand_ins.scripted import hosted, script, scripted
+from tests.stand_ins.shop import Shop
 
 TARGET_MILLISECONDS_A_TURN = 5
 TARGET_RUNS_AT_ONCE = 200

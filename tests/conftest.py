@@ -8,7 +8,13 @@ from hypothesis import settings
 
 from tests import engines
 from tests.child import start_spark
-from tests.servers.counting import CountingServer
+from tests.stand_ins.counting import CountingServer
+from tests.stand_ins.durable import DurableServer
+from tests.stand_ins.long_running import LongRunningServer
+from tests.stand_ins.managed import ManagedWorkspace
+from tests.stand_ins.mlflow_process import MlflowServers
+from tests.stand_ins.scripted import scripted
+from tests.stand_ins.workspace import Workspace
 
 # Our dependencies like to call out. Child processes inherit these too.
 os.environ.update(
@@ -69,3 +75,83 @@ def spark_engine(spark, server, tmp_path):
 def engine(request):
     """Runs the test on both engines. Call `engine.register(...)` first."""
     return request.getfixturevalue(f"{request.param}_engine")
+
+
+@pytest.fixture
+def duck(duckdb_engine):
+    """A short name, for the many tests in which the engine plays no part."""
+    return duckdb_engine
+
+
+@pytest.fixture
+def durable():
+    with DurableServer() as running:
+        yield running
+
+
+@pytest.fixture
+def long_running():
+    with LongRunningServer() as running:
+        yield running
+
+
+@pytest.fixture
+def workspace(monkeypatch):
+    """A Databricks workspace, signed in with a personal token."""
+    with Workspace() as running:
+        running.sign_in(monkeypatch)
+        yield running
+
+
+@pytest.fixture
+def managed(monkeypatch):
+    """A workspace that also has managed MCP servers and knowledge assistants, signed in with OAuth."""
+    with ManagedWorkspace() as running:
+        running.sign_in(monkeypatch, "oauth-m2m")
+        yield running
+
+
+@pytest.fixture(scope="session")
+def _mlflow_servers(tmp_path_factory):
+    with MlflowServers(tmp_path_factory.mktemp("mlflow")) as servers:
+        yield servers
+
+
+@pytest.fixture
+def mlflow(_mlflow_servers):
+    _mlflow_servers.take_bodies()
+    return _mlflow_servers
+
+
+@pytest.fixture
+def scripted_model(server, monkeypatch):
+    """The counting server makes the tool calls that each question lists."""
+    server.answer = scripted
+    monkeypatch.delenv("AIQUERY_API_KEY", raising=False)
+
+
+@pytest.fixture
+def shop():
+    from tests.stand_ins.shop import Shop  # slow to import, as is `openai` below
+
+    with Shop().over_http() as running:
+        yield running
+
+
+@pytest.fixture
+def serve(server):
+    """Starts `aiquery serve` with these settings, in place of the last one, and gives an OpenAI client for it."""
+    import openai
+
+    from aiquery.server.lifecycle import serving
+    from aiquery.settings import load_settings
+
+    with contextlib.ExitStack() as stack:
+
+        def start(api_key="unused", **settings):
+            stack.close()
+            defaults = {"endpoints": {"model": server.endpoints["model"]}, "retry_delay": 0.02}
+            url = stack.enter_context(serving(load_settings(None, defaults | settings), "127.0.0.1", 0))
+            return stack.enter_context(openai.OpenAI(base_url=url, api_key=api_key, max_retries=0))
+
+        yield start

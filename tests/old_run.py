@@ -9,8 +9,8 @@ import json
 import os
 import sys
 
-from tests.agents.scripted import script, scripted
-from tests.servers.counting import CountingServer, status
+from tests.stand_ins.counting import CountingServer, status
+from tests.stand_ins.scripted import script, scripted
 
 URL = "http://stored.invalid"
 ENDPOINTS = {

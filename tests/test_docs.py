@@ -15,7 +15,7 @@ from aiquery.cli import app
 from aiquery.functions import SIGNATURES
 from aiquery.functions.results import Invocation
 from aiquery.settings import McpServer, Server
-from tests.servers.counting import echo
+from tests.stand_ins.counting import echo
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -11,11 +11,11 @@ import pytest
 
 import aiquery
 from aiquery.runtime.journal import Journal
-from tests.agents.scripted import invoke, resuming, script, scripted
-from tests.agents.waiting import hold, until
 from tests.child import CONNECT, Child
-from tests.servers.counting import responses_reply, status
-from tests.servers.durable import DurableServer, answered, cautious, paused
+from tests.stand_ins.counting import responses_reply, status
+from tests.stand_ins.durable import DurableServer, answered, cautious, paused
+from tests.stand_ins.scripted import invoke, resuming, script, scripted
+from tests.waiting import hold, until
 
 ASKED = {"type": "mcp_approval_request", "id": "call_0", "name": "refund", "arguments": "{}"}
 PAY = script([("pay", {"to": "a"})])
@@ -137,14 +137,14 @@ def test_the_manuals_query_refunds_once_for_each_paused_row(engine, server, agen
     assert (agent.refunds(), server.count) == (2, calls)
 
 
-def test_rows_threads_and_processes_at_once(db, server, agent, tmp_path):
-    db.register(**agent.settings)
-    query = agent.again(db, *agent.first(db)) + " FROM range(2)"
+def test_rows_threads_and_processes_at_once(duck, server, agent, tmp_path):
+    duck.register(**agent.settings)
+    query = agent.again(duck, *agent.first(duck)) + " FROM range(2)"
     settings = agent.settings | {"state_dir": tmp_path / "state"}
     server.delay = getattr(agent, "server", server).delay = 0.5
 
     def in_a_thread(is_shared):
-        con = db.connection.cursor() if is_shared else duckdb.connect(config=OFFLINE)
+        con = duck.connection.cursor() if is_shared else duckdb.connect(config=OFFLINE)
         with con, aiquery.register(con, **{} if is_shared else settings):
             return [list(row) for row in con.sql(query).fetchall()]
 
@@ -155,26 +155,26 @@ def test_rows_threads_and_processes_at_once(db, server, agent, tmp_path):
     assert (results, agent.refunds()) == ([[[agent.answer]] * 2] * 4, 1)
 
 
-def test_a_rejection_cannot_undo_an_approval(db, agent):
-    db.register(**agent.settings)
-    [row] = agent.first(db)
-    assert db.value(agent.again(db, row)) == agent.answer
-    assert "Give the same" in db.value(agent.again(db, row, "reject", "ai_invoke"))["errorMessage"]
-    assert (db.value(agent.again(db, row, function="ai_invoke"))["result"], agent.refunds()) == (
+def test_a_rejection_cannot_undo_an_approval(duck, agent):
+    duck.register(**agent.settings)
+    [row] = agent.first(duck)
+    assert duck.value(agent.again(duck, row)) == agent.answer
+    assert "Give the same" in duck.value(agent.again(duck, row, "reject", "ai_invoke"))["errorMessage"]
+    assert (duck.value(agent.again(duck, row, function="ai_invoke"))["result"], agent.refunds()) == (
         agent.answer,
         1,
     )
 
 
-def test_a_row_that_an_earlier_release_paused_is_continued_once(db, agent):
-    db.register(**agent.settings)
-    [row] = agent.first(db)
+def test_a_row_that_an_earlier_release_paused_is_continued_once(duck, agent):
+    duck.register(**agent.settings)
+    [row] = agent.first(duck)
     raw = json.loads(row["raw"])
     raw.pop("aiquery_pause", None)
     if isinstance(agent, OwnLoop):
         raw["output"][0]["id"] = "call_0"
-    query = agent.again(db, row | {"raw": json.dumps(raw)})
-    assert ([db.value(query), db.value(query)], agent.refunds()) == ([agent.answer] * 2, 1)
+    query = agent.again(duck, row | {"raw": json.dumps(raw)})
+    assert ([duck.value(query), duck.value(query)], agent.refunds()) == ([agent.answer] * 2, 1)
 
 
 def killed_when(condition, agent, query, folder):
@@ -183,40 +183,40 @@ def killed_when(condition, agent, query, folder):
         until(condition)
 
 
-def test_a_crash_after_the_tool_keeps_its_result(db, server, own_loop, tmp_path):
-    db.register(**own_loop.settings)
-    query = own_loop.again(db, *own_loop.first(db))
+def test_a_crash_after_the_tool_keeps_its_result(duck, server, own_loop, tmp_path):
+    duck.register(**own_loop.settings)
+    query = own_loop.again(duck, *own_loop.first(duck))
     released = hold(server)
     killed_when(lambda: server.count == 2, own_loop, query, tmp_path)
     released.set()
-    assert (db.value(query), own_loop.refunds()) == ("refunded 7", 1)
+    assert (duck.value(query), own_loop.refunds()) == ("refunded 7", 1)
 
 
-def test_a_crash_inside_the_tool_does_not_run_it_again(db, own_loop, shop, tmp_path):
+def test_a_crash_inside_the_tool_does_not_run_it_again(duck, own_loop, shop, tmp_path):
     own_loop.question = script([("slow_refund", {"order": 7})])
-    db.register(**own_loop.settings)
-    query = own_loop.again(db, *own_loop.first(db))
+    duck.register(**own_loop.settings)
+    query = own_loop.again(duck, *own_loop.first(duck))
     killed_when(own_loop.refunds, own_loop, query, tmp_path)
-    assert ("the result is lost" in db.value(query), own_loop.refunds()) == (True, 1)
+    assert ("the result is lost" in duck.value(query), own_loop.refunds()) == (True, 1)
 
 
-def test_a_crash_does_not_post_an_approval_again(db, server, stateless, tmp_path):
-    db.register(**stateless.settings)
-    [row] = stateless.first(db)
+def test_a_crash_does_not_post_an_approval_again(duck, server, stateless, tmp_path):
+    duck.register(**stateless.settings)
+    [row] = stateless.first(duck)
     server.delay = lambda call: 60 * (call.number == 1)
-    killed_when(stateless.refunds, stateless, stateless.again(db, row), tmp_path)
-    assert "may have run" in str(db.error(stateless.again(db, row)))
-    assert "may have acted" in str(db.error(stateless.again(db, row, "reject")))
+    killed_when(stateless.refunds, stateless, stateless.again(duck, row), tmp_path)
+    assert "may have run" in str(duck.error(stateless.again(duck, row)))
+    assert "may have acted" in str(duck.error(stateless.again(duck, row, "reject")))
     assert server.count == 2
 
 
-def test_a_durable_agent_is_followed_after_a_crash(db, durable, tmp_path):
-    db.register(**durable.settings)
-    query = durable.again(db, *durable.first(db))
+def test_a_durable_agent_is_followed_after_a_crash(duck, durable, tmp_path):
+    duck.register(**durable.settings)
+    query = durable.again(duck, *durable.first(duck))
     durable.server.held = True
     killed_when(durable.refunds, durable, query, tmp_path)
     durable.server.held = False
-    assert (db.value(query), durable.refunds()) == ("refund done", 1)
+    assert (duck.value(query), durable.refunds()) == ("refund done", 1)
 
 
 @pytest.mark.parametrize("how", ["resume", "approve"])
@@ -231,33 +231,35 @@ def test_a_durable_agent_is_followed_after_a_crash(db, durable, tmp_path):
     ],
     ids=["504", "cut", "400", "failed", "empty"],
 )
-def test_an_approval_that_ends_badly_is_not_posted_again(db, stateless, reply, how):
+def test_an_approval_that_ends_badly_is_not_posted_again(duck, stateless, reply, how):
     stateless.after_refund = reply
-    ai = db.register(**stateless.settings, approve=["refund"] if how == "approve" else [])
+    ai = duck.register(**stateless.settings, approve=["refund"] if how == "approve" else [])
     query = (
-        "SELECT ai_query('bot', 'refund')" if how == "approve" else stateless.again(db, *stateless.first(db))
+        "SELECT ai_query('bot', 'refund')"
+        if how == "approve"
+        else stateless.again(duck, *stateless.first(duck))
     )
     for _ in range(2):
         with ai.run("r"):
-            assert isinstance(db.error(query), aiquery.RowError)
+            assert isinstance(duck.error(query), aiquery.RowError)
     assert stateless.refunds() == 1
 
 
 @pytest.mark.parametrize(("decision", "answer"), [("approve", "refunded"), ("reject", "not refunded")])
-def test_an_approval_that_was_not_taken_is_not_used_up(db, stateless, decision, answer):
-    db.register(**stateless.settings, max_attempts=1)
-    [row] = stateless.first(db)
+def test_an_approval_that_was_not_taken_is_not_used_up(duck, stateless, decision, answer):
+    duck.register(**stateless.settings, max_attempts=1)
+    [row] = stateless.first(duck)
     stateless.after_refund = lambda call: status(429)
-    assert "429" in str(db.error(stateless.again(db, row)))
+    assert "429" in str(duck.error(stateless.again(duck, row)))
     stateless.after_refund = lambda call: "refunded"
-    assert db.value(stateless.again(db, row, decision)) == answer
+    assert duck.value(stateless.again(duck, row, decision)) == answer
 
 
-def test_a_failed_turn_is_asked_again_and_the_tool_is_not(db, server, pay, ran):
-    db.register(tools=[pay], require_approval=["pay"])
-    resume = resuming(db, invoke(db, PAY, ["pay"]))
+def test_a_failed_turn_is_asked_again_and_the_tool_is_not(duck, server, pay, ran):
+    duck.register(tools=[pay], require_approval=["pay"])
+    resume = resuming(duck, invoke(duck, PAY, ["pay"]))
     server.answer = lambda call: status(400) if call.number == 1 else scripted(call)
-    assert [invoke(db, PAY, ["pay"], options=resume)["result"] for _ in range(3)] == [
+    assert [invoke(duck, PAY, ["pay"], options=resume)["result"] for _ in range(3)] == [
         None,
         "paid a",
         "paid a",
@@ -265,13 +267,13 @@ def test_a_failed_turn_is_asked_again_and_the_tool_is_not(db, server, pay, ran):
     assert (ran, server.count) == (["a"], 3)
 
 
-def test_other_options_get_a_new_answer_from_the_stored_output(db, server, pay, ran):
-    db.register(tools=[pay], require_approval=["pay"])
-    resume = resuming(db, invoke(db, PAY, ["pay"]))
-    assert "no tool named pay" in invoke(db, PAY, [], options=resume)["result"]
+def test_other_options_get_a_new_answer_from_the_stored_output(duck, server, pay, ran):
+    duck.register(tools=[pay], require_approval=["pay"])
+    resume = resuming(duck, invoke(duck, PAY, ["pay"]))
+    assert "no tool named pay" in invoke(duck, PAY, [], options=resume)["result"]
     for instructions in ("Be brief.", "Be kind."):
         assert (
-            invoke(db, PAY, ["pay"], options=f"{resume}, instructions => '{instructions}'")["result"]
+            invoke(duck, PAY, ["pay"], options=f"{resume}, instructions => '{instructions}'")["result"]
             == "paid a"
         )
         assert server.received[-1].body["messages"][0]["content"] == instructions
@@ -282,80 +284,80 @@ def in_session(request="x", resume="NULL"):
     return f"SELECT ai_invoke('durable', '{request}', sessionId => 's', resume => {resume})"
 
 
-def test_a_bare_approval_is_for_the_pause_that_the_session_is_at(db, durable):
-    db.register(**durable.settings)
+def test_a_bare_approval_is_for_the_pause_that_the_session_is_at(duck, durable):
+    duck.register(**durable.settings)
     for count, tool in enumerate(("refund", "refund", "delete"), 1):
-        row = db.value(in_session(tool))
+        row = duck.value(in_session(tool))
         for query in (
             in_session(resume="'approve'"),
             in_session(resume="'approve'"),
             in_session(resume="{'decisions': [{'type': 'approve'}]}"),
-            durable.again(db, row, function="ai_invoke"),
+            durable.again(duck, row, function="ai_invoke"),
         ):
-            assert (db.value(query)["result"], durable.refunds()) == (f"{tool} done", count)
+            assert (duck.value(query)["result"], durable.refunds()) == (f"{tool} done", count)
 
 
-def test_two_bare_approvals_at_once_do_not_grant_the_next_pause(db, durable):
+def test_two_bare_approvals_at_once_do_not_grant_the_next_pause(duck, durable):
     durable.server.agent = lambda run: paused("refund") if len(run.history) < 2 else answered("both done")
-    db.register(**durable.settings)
-    db.value(in_session())
+    duck.register(**durable.settings)
+    duck.value(in_session())
     approving = in_session(resume="'approve'")
-    assert [row["status"] for row in db.column(f"{approving} FROM range(2)")] == ["interrupted"] * 2
+    assert [row["status"] for row in duck.column(f"{approving} FROM range(2)")] == ["interrupted"] * 2
     assert durable.refunds() == 1
-    assert (db.value(approving)["result"], durable.refunds()) == ("both done", 2)
+    assert (duck.value(approving)["result"], durable.refunds()) == ("both done", 2)
 
 
-def test_a_durable_agent_takes_the_right_form_after_a_wrong_one(db, durable):
+def test_a_durable_agent_takes_the_right_form_after_a_wrong_one(duck, durable):
     def waits_on(run):
         run.history = [earlier for earlier in run.history if earlier.status != "failed"]
         return cautious(run)
 
     durable.server.agent = waits_on
-    db.register(**durable.settings)
-    row = db.value(in_session("refund,delete"))
-    assert db.value(in_session(resume="'approve'"))["status"] == "failed"
-    assert db.value(durable.again(db, row)) == "refund done, delete done"
+    duck.register(**durable.settings)
+    row = duck.value(in_session("refund,delete"))
+    assert duck.value(in_session(resume="'approve'"))["status"] == "failed"
+    assert duck.value(durable.again(duck, row)) == "refund done, delete done"
 
 
-def test_the_wrong_session_does_not_use_an_approval_up(db, durable):
-    db.register(**durable.settings)
-    [row] = durable.first(db)
-    assert "not paused" in str(db.error(durable.again(db, row | {"session_id": "another"})))
-    assert db.value(durable.again(db, row)) == "refund done"
+def test_the_wrong_session_does_not_use_an_approval_up(duck, durable):
+    duck.register(**durable.settings)
+    [row] = durable.first(duck)
+    assert "not paused" in str(duck.error(durable.again(duck, row | {"session_id": "another"})))
+    assert duck.value(durable.again(duck, row)) == "refund done"
 
 
-def test_what_approve_rejected_is_not_granted_by_a_resume(db, durable):
-    db.register(**durable.settings, approve=lambda call: False if call.name == "delete" else None)
-    row = db.value(in_session("refund,delete"))
-    assert db.value(durable.again(db, row)) == "refund done, delete skipped"
+def test_what_approve_rejected_is_not_granted_by_a_resume(duck, durable):
+    duck.register(**durable.settings, approve=lambda call: False if call.name == "delete" else None)
+    row = duck.value(in_session("refund,delete"))
+    assert duck.value(durable.again(duck, row)) == "refund done, delete skipped"
 
 
-def test_an_old_approval_loses_its_result_and_stays_used(db, stateless, tmp_path):
-    db.register(**stateless.settings)
-    query = stateless.again(db, *stateless.first(db))
-    db.value(query)
-    db.ai.close()
+def test_an_old_approval_loses_its_result_and_stays_used(duck, stateless, tmp_path):
+    duck.register(**stateless.settings)
+    query = stateless.again(duck, *stateless.first(duck))
+    duck.value(query)
+    duck.ai.close()
     with contextlib.closing(Journal(tmp_path / "state")) as journal:
         assert [run.generated for run in journal.runs()] == [True, True]  # the two statements, and no more
     with contextlib.closing(sqlite3.connect(tmp_path / "state/journal.sqlite", isolation_level=None)) as file:
         for days, is_kept in ((29, True), (31, False)):
             file.execute("UPDATE runs SET updated = updated - ? * 86400", (days,))
-            db.register(**stateless.settings)
-            assert db.value(query) == "refunded" if is_kept else "no longer kept" in str(db.error(query))
+            duck.register(**stateless.settings)
+            assert duck.value(query) == "refunded" if is_kept else "no longer kept" in str(duck.error(query))
         approvals = "SELECT id FROM runs WHERE name LIKE 'aiquery:%'"
         assert file.execute(f"SELECT count(*) FROM entries WHERE run IN ({approvals})").fetchone() == (0,)
     assert stateless.refunds() == 1
 
 
-def test_a_row_that_waits_for_another_processs_approval_can_be_cancelled(db, server, stateless, tmp_path):
-    ai = db.register(**stateless.settings)
-    query = stateless.again(db, *stateless.first(db))
+def test_a_row_that_waits_for_another_processs_approval_can_be_cancelled(duck, server, stateless, tmp_path):
+    ai = duck.register(**stateless.settings)
+    query = stateless.again(duck, *stateless.first(duck))
     server.delay = 60
     with Child(tmp_path) as child:
         child.start(IN_A_CHILD, settings=stateless.settings | {"state_dir": tmp_path / "state"}, query=query)
         until(stateless.refunds)
         threading.Timer(0.5, ai.cancel).start()
-        assert isinstance(db.error(query), aiquery.CancelledError)
+        assert isinstance(duck.error(query), aiquery.CancelledError)
     assert stateless.refunds() == 1
 
 

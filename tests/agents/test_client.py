@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.agents.managed import LOGIN_URL
-from tests.agents.scripted import ask, hosted, invoke, script
-from tests.servers.counting import responses_reply
+from tests.stand_ins.counting import responses_reply
+from tests.stand_ins.managed import LOGIN_URL
+from tests.stand_ins.scripted import ask, hosted, invoke, script
 from tracing_tables import read_traces
 
 SHOP = hosted("uc_connection", "shop")
@@ -31,16 +31,16 @@ def test_functions_and_approvals_in_every_mode(engine, serve, shop, mode):
     assert [call["output"] for call in result["tool_calls"]] == ["3", "refunded 7", "4"]
 
 
-def test_a_paused_row_goes_on_with_the_functions_that_waited(db, serve, shop):
-    db.register(endpoints=at(serve(mcp_servers={"shop": {"url": shop.url}}).base_url), tools=[add])
+def test_a_paused_row_goes_on_with_the_functions_that_waited(duck, serve, shop):
+    duck.register(endpoints=at(serve(mcp_servers={"shop": {"url": shop.url}}).base_url), tools=[add])
     question, tools = script([("add", {"a": 1, "b": 2}), ("refund", {"order": 7})]), ["add", SHOP]
-    paused = invoke(db, question, tools, **API)
+    paused = invoke(duck, question, tools, **API)
     assert (paused["status"], shop.refunded) == ("interrupted", [])
-    resume = db.struct(decision="'approve'", raw=db.text(paused["raw"]))
-    assert ask(db, question, tools, **API, options=f"resume => {resume}") == "3|refunded 7"
+    resume = duck.struct(decision="'approve'", raw=duck.text(paused["raw"]))
+    assert ask(duck, question, tools, **API, options=f"resume => {resume}") == "3|refunded 7"
 
 
-def test_all_six_tool_types_are_sent_as_written(db, server):
+def test_all_six_tool_types_are_sent_as_written(duck, server):
     server.answer = lambda call: "done"
     tools = [
         hosted("genie_space", "sales", description="Sales."),
@@ -51,8 +51,8 @@ def test_all_six_tool_types_are_sent_as_written(db, server):
         SHOP,
         {"type": "function", "name": "add", "description": "Mine.", "parameters": {"type": "object"}},
     ]
-    db.register(endpoints=at(server.url), tools=[add], trace_destination="main.agents.api")
-    assert ask(db, "hi", tools, **API, options="instructions => 'Be brief.'") == "done"
+    duck.register(endpoints=at(server.url), tools=[add], trace_destination="main.agents.api")
+    assert ask(duck, "hi", tools, **API, options="instructions => 'Be brief.'") == "done"
     assert server.received[0].body == {
         "model": "model",
         "input": [{"role": "user", "content": "hi"}],
@@ -62,11 +62,11 @@ def test_all_six_tool_types_are_sent_as_written(db, server):
     }
 
 
-def test_a_hosted_tools_call_is_not_run_here(db, server):
+def test_a_hosted_tools_call_is_not_run_here(duck, server):
     hosted_call = {"type": "function_call", "call_id": "c", "name": "add", "arguments": '{"a": 1, "b": 1}'}
     server.answer = lambda call: responses_reply("done", hosted_call)
-    db.register(endpoints=at(server.url), tools=[add])
-    assert (ask(db, "hi", [SHOP], **API), server.count) == ("done", 1)
+    duck.register(endpoints=at(server.url), tools=[add])
+    assert (ask(duck, "hi", [SHOP], **API), server.count) == ("done", 1)
 
 
 @pytest.mark.parametrize(
@@ -82,27 +82,27 @@ def test_a_hosted_tools_call_is_not_run_here(db, server):
         ([{"type": "function", "name": "missing"}], "", "Unknown tool 'missing'"),
     ],
 )
-def test_what_the_api_refuses_is_never_sent(db, server, tools, options, pointer):
-    db.register(endpoints=at(server.url), tools=[add])
+def test_what_the_api_refuses_is_never_sent(duck, server, tools, options, pointer):
+    duck.register(endpoints=at(server.url), tools=[add])
     with pytest.raises(Exception, match=f"SetupError.*{pointer}"):
-        invoke(db, "hi", tools, **API, options=options)
+        invoke(duck, "hi", tools, **API, options=options)
     assert server.count == 0
 
 
 @pytest.mark.parametrize("mode", ["sync", "stream", "background"])
-def test_a_needed_sign_in_is_a_row_error_with_its_url(db, serve, workspace, mode):
-    db.register(endpoints=at(serve(server={"tools": ["uc_connection:drive"]}).base_url, mode=mode))
-    message = invoke(db, "hi", [hosted("uc_connection", "drive")], **API)["errorMessage"]
+def test_a_needed_sign_in_is_a_row_error_with_its_url(duck, serve, managed, mode):
+    duck.register(endpoints=at(serve(server={"tools": ["uc_connection:drive"]}).base_url, mode=mode))
+    message = invoke(duck, "hi", [hosted("uc_connection", "drive")], **API)["errorMessage"]
     assert "oauth" in message and LOGIN_URL in message
 
 
 @pytest.mark.parametrize("how", ["shared warehouse", "return_trace"])
-def test_the_servers_spans_join_the_rows_trace(db, serve, tmp_path, how):
+def test_the_servers_spans_join_the_rows_trace(duck, serve, tmp_path, how):
     warehouse = tmp_path / ("warehouse" if how == "shared warehouse" else "elsewhere")
-    db.register(endpoints=at(serve(warehouse=warehouse).base_url), trace_destination="main.agents.api")
+    duck.register(endpoints=at(serve(warehouse=warehouse).base_url), trace_destination="main.agents.api")
     extra = json.dumps({"databricks_options": {"return_trace": how == "return_trace"}})
-    trace_id = invoke(db, "hi", [], **API, options=f"extraBody => '{extra}'")["trace_id"]
+    trace_id = invoke(duck, "hi", [], **API, options=f"extraBody => '{extra}'")["trace_id"]
     spans = read_traces(tmp_path / "warehouse", [trace_id])[trace_id]
     assert [span.name for span in spans] == ["ai_invoke", "POST", "responses", "model", "POST"]
     assert [span.parent_span_id for span in spans[1:]] == [span.span_id for span in spans[:-1]]
-    assert db.value("SELECT count(*) FROM ai_calls") == 1
+    assert duck.value("SELECT count(*) FROM ai_calls") == 1

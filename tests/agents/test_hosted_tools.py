@@ -9,10 +9,10 @@ import psutil
 import pytest
 from aiohttp import web
 
-from tests.agents.managed import LOGIN_URL
-from tests.agents.scripted import ask, hosted, invoke, resuming, script, shown_tools
-from tests.agents.waiting import until
-from tests.servers.counting import CountingServer, responses_reply, status
+from tests.stand_ins.counting import CountingServer, responses_reply, status
+from tests.stand_ins.managed import LOGIN_URL
+from tests.stand_ins.scripted import ask, hosted, invoke, resuming, script, shown_tools
+from tests.waiting import until
 
 SHOP = [hosted("uc_connection", "shop")]
 REFUND = script([("refund", {"order": 7})])
@@ -55,49 +55,53 @@ def test_a_rows_data_cannot_approve_a_call(engine, shop):
     assert "Only resume => can do that" in result["errorMessage"] and not shop.refunded
 
 
-def test_a_callable_decides_each_call_once(db, shop):
+def test_a_callable_decides_each_call_once(duck, shop):
     asked = []
 
     def approve(call):
         asked.append(order := json.loads(call.arguments)["order"])
         return {1: True, 2: False}.get(order)
 
-    db.register(mcp_servers={"shop": {"url": shop.url}}, approve=approve)
-    result = invoke(db, script([("refund", {"order": order}) for order in (1, 2, 3)]), SHOP)
+    duck.register(mcp_servers={"shop": {"url": shop.url}}, approve=approve)
+    result = invoke(duck, script([("refund", {"order": order}) for order in (1, 2, 3)]), SHOP)
     assert (result["status"], asked, shop.refunded) == ("interrupted", [1, 2, 3], [1])
 
 
-def test_an_mcp_tools_failure_goes_back_to_the_model(db, shop):
-    db.register(mcp_servers={"shop": {"url": shop.url}}, approve=lambda call: True)
-    outputs = ask(db, script([("broken", {}), ("refund", {"order": "x"}), ("refund", "[]")]), SHOP).split("|")
+def test_an_mcp_tools_failure_goes_back_to_the_model(duck, shop):
+    duck.register(mcp_servers={"shop": {"url": shop.url}}, approve=lambda call: True)
+    outputs = ask(duck, script([("broken", {}), ("refund", {"order": "x"}), ("refund", "[]")]), SHOP).split(
+        "|"
+    )
     for output, pointer in zip(outputs, ("the till is shut", "valid integer", "JSON object"), strict=True):
         assert output.startswith("Error: ") and pointer in output
 
 
-def test_a_stdio_server_is_shared_and_gets_only_the_named_variables(db, monkeypatch):
+def test_a_stdio_server_is_shared_and_gets_only_the_named_variables(duck, monkeypatch):
     monkeypatch.setenv("SHOP_KEY", "shared")
     monkeypatch.setenv("OTHER_KEY", "private")
-    command = [sys.executable, str(Path(__file__).with_name("shop.py"))]
-    db.register(
+    command = [sys.executable, str(Path(__file__).parents[1] / "stand_ins" / "shop.py")]
+    duck.register(
         mcp_servers={"shop": {"command": command, "pass_env": ["SHOP_KEY"]}}, approve=lambda call: True
     )
     question = script([("pid", {}), ("variable", {"name": "SHOP_KEY"}), ("variable", {"name": "OTHER_KEY"})])
-    db.table("t", {"q": [question] * 20})
-    [answer] = set(db.column(f"SELECT ai_query('supervisor/model', q, tools => '{json.dumps(SHOP)}') FROM t"))
+    duck.table("t", {"q": [question] * 20})
+    [answer] = set(
+        duck.column(f"SELECT ai_query('supervisor/model', q, tools => '{json.dumps(SHOP)}') FROM t")
+    )
     first_pid, *variables = answer.split("|")
     assert variables == ["shared", "unset"]
 
-    crashed, second_pid = ask(db, script([("crash", {})], [("pid", {})]), SHOP).split("|")
+    crashed, second_pid = ask(duck, script([("crash", {})], [("pid", {})]), SHOP).split("|")
     assert "may have taken effect" in crashed and second_pid != first_pid
-    db.ai.close()
+    duck.ai.close()
     assert not psutil.pid_exists(int(second_pid))
 
 
-def test_a_declared_server_gets_its_own_key_and_not_the_workspaces(db, shop, workspace, monkeypatch):
+def test_a_declared_server_gets_its_own_key_and_not_the_workspaces(duck, shop, managed, monkeypatch):
     monkeypatch.setenv("SHOP_KEY", "shop-secret")
     servers = {"shop": {"url": shop.url, "api_key_env": "SHOP_KEY"}, "open": {"url": shop.url}}
-    db.register(mcp_servers=servers)
-    ask(db, "hi", [*SHOP, hosted("uc_connection", "open"), *FLAG[1]])
+    duck.register(mcp_servers=servers)
+    ask(duck, "hi", [*SHOP, hosted("uc_connection", "open"), *FLAG[1]])
     assert shop.authorizations == {b"Bearer shop-secret", None}
 
 
@@ -113,69 +117,69 @@ def test_a_declared_server_gets_its_own_key_and_not_the_workspaces(db, shop, wor
         (lambda call: status(429, "later", **{"Retry-After": "86400"}), "HTTP 429: later"),
     ],
 )
-def test_a_server_that_refuses_stops_the_statement(db, server, monkeypatch, answer, pointer):
+def test_a_server_that_refuses_stops_the_statement(duck, server, monkeypatch, answer, pointer):
     monkeypatch.setenv("SHOP_KEY", "shop-secret")
     with CountingServer() as refusing:
         refusing.answer = answer
-        db.register(
+        duck.register(
             mcp_servers={"shop": {"url": f"{refusing.url}?key=url-secret", "api_key_env": "SHOP_KEY"}}
         )
         with pytest.raises(Exception, match=f"Cannot open the MCP server 'shop'.*{pointer}"):
-            invoke(db, REFUND, SHOP)
+            invoke(duck, REFUND, SHOP)
     assert server.count == 0
 
 
-def test_a_server_that_is_not_there_stops_the_statement(db, tmp_path):
+def test_a_server_that_is_not_there_stops_the_statement(duck, tmp_path):
     with CountingServer() as gone:
         pass
     for declared in ({"url": gone.url}, {"command": [str(tmp_path / "missing")]}):
-        db.register(mcp_servers={"shop": declared})
+        duck.register(mcp_servers={"shop": declared})
         with pytest.raises(
             Exception, match=r"Cannot open the MCP server 'shop': (Cannot connect|.*No such file)"
         ):
-            invoke(db, REFUND, SHOP)
+            invoke(duck, REFUND, SHOP)
 
 
-def test_a_redirect_to_another_origin_is_not_followed(db, shop):
+def test_a_redirect_to_another_origin_is_not_followed(duck, shop):
     with CountingServer() as redirecting:
         redirecting.answer = lambda call: status(307, Location=shop.url)
-        db.register(mcp_servers={"shop": {"url": redirecting.url, "headers": {"Authorization": "secret"}}})
+        duck.register(mcp_servers={"shop": {"url": redirecting.url, "headers": {"Authorization": "secret"}}})
         with pytest.raises(Exception, match="not followed"):
-            invoke(db, REFUND, SHOP)
+            invoke(duck, REFUND, SHOP)
     assert not shop.authorizations
 
 
-def test_a_uc_function_needs_no_approval_and_rows_share_its_session(db, server, workspace):
-    db.register()
-    db.table("t", {"q": [FLAG[0]] * 20})
+def test_a_uc_function_needs_no_approval_and_rows_share_its_session(duck, server, managed):
+    duck.register()
+    duck.table("t", {"q": [FLAG[0]] * 20})
     tools = json.dumps([hosted("uc_function", "main.shop.flag", description="Flags a review.")])
-    answers = db.column(f"SELECT ai_query('supervisor/model', q, tools => '{tools}') FROM t")
-    assert (answers, workspace.opened) == (["main__shop__flag: bad"] * 20, 1)
+    answers = duck.column(f"SELECT ai_query('supervisor/model', q, tools => '{tools}') FROM t")
+    assert (answers, managed.opened) == (["main__shop__flag: bad"] * 20, 1)
     assert shown_tools(server.received[0])["main__shop__flag"]["description"].startswith("Flags a review.")
 
 
-def test_genie_is_polled_without_the_model(db, server, workspace):
-    db.register()
-    assert json.loads(ask(db, *GENIE))["content"] == {"textAttachments": ["42 orders"]}
-    assert [name for name, _ in workspace.calls] == ["query_space_sales", *["poll_response_sales"] * 2]
+def test_genie_is_polled_without_the_model(duck, server, managed):
+    duck.register()
+    assert json.loads(ask(duck, *GENIE))["content"] == {"textAttachments": ["42 orders"]}
+    assert [name for name, _ in managed.calls] == ["query_space_sales", *["poll_response_sales"] * 2]
     assert (server.count, list(shown_tools(server.received[0]))) == (2, ["query_space_sales"])
 
 
 @pytest.mark.parametrize(
     ("state", "output"), [("FAILED", "Genie ended as FAILED"), ("SUBMITTED", "timed out")]
 )
-def test_genie_may_fail_or_take_too_long(db, workspace, state, output):
-    workspace.genie_states = [state]
-    db.register(tool_timeout=2)
-    assert ask(db, *GENIE).startswith(f"Error: {output}")
+def test_genie_may_fail_or_take_too_long(duck, managed, state, output):
+    managed.genie_states = [state]
+    duck.register(tool_timeout=2)
+    assert ask(duck, *GENIE).startswith(f"Error: {output}")
 
 
-def test_tools_of_one_name_are_told_apart(db, workspace):
-    db.register(approve=["web__search"])
+def test_tools_of_one_name_are_told_apart(duck, managed):
+    duck.register(approve=["web__search"])
     tools = [hosted("uc_connection", "web"), hosted("uc_connection", "system_ai_agent_github_mcp")]
-    assert ask(db, script([("web__search", {"query": "x"})]), tools) == "search: x"
+    assert ask(duck, script([("web__search", {"query": "x"})]), tools) == "search: x"
     other = script([("system_ai_agent_github_mcp__search", {"query": "x"})])
-    assert invoke(db, other, tools)["status"] == "interrupted"
+    assert invoke(duck, other, tools)["status"] == "interrupted"
 
 
 @pytest.mark.parametrize(
@@ -189,43 +193,43 @@ def test_tools_of_one_name_are_told_apart(db, workspace):
     ],
     ids=["a page", "an empty page", "starts again", "repeats", "refused"],
 )
-def test_an_empty_cursor_is_followed(db, server, workspace, pages):
-    workspace.pages = pages
-    db.register()
-    ask(db, "hi", [hosted("uc_connection", "web")])
+def test_an_empty_cursor_is_followed(duck, server, managed, pages):
+    managed.pages = pages
+    duck.register()
+    ask(duck, "hi", [hosted("uc_connection", "web")])
     assert list(shown_tools(server.received[0])) == ["a", "b"]
 
 
-def test_a_connector_that_needs_a_sign_in_gives_its_url(db, server, workspace):
-    db.register()
-    assert LOGIN_URL in invoke(db, "hi", [hosted("uc_connection", "drive")])["errorMessage"]
+def test_a_connector_that_needs_a_sign_in_gives_its_url(duck, server, managed):
+    duck.register()
+    assert LOGIN_URL in invoke(duck, "hi", [hosted("uc_connection", "drive")])["errorMessage"]
     assert server.count == 0
 
 
 @pytest.mark.parametrize(
     "tool", [("uc_function", "main.shop.nope"), ("knowledge_assistant", "nope"), ("app", "nope")]
 )
-def test_a_tool_that_the_workspace_lacks_stops_the_statement(db, server, workspace, tool):
-    db.register()
+def test_a_tool_that_the_workspace_lacks_stops_the_statement(duck, server, managed, tool):
+    duck.register()
     with pytest.raises(Exception, match=r"SetupError.*nope"):
-        invoke(db, "hi", [hosted(*tool)])
+        invoke(duck, "hi", [hosted(*tool)])
     assert server.count == 0
 
 
 @pytest.mark.parametrize("mishap", ["token expired", "session lost", "throttled"])
-def test_a_call_that_was_not_taken_is_sent_again(db, workspace, mishap):
-    db.register()
-    ask(db, "hi", FLAG[1])
+def test_a_call_that_was_not_taken_is_sent_again(duck, managed, mishap):
+    duck.register()
+    ask(duck, "hi", FLAG[1])
     refusals = [web.Response(status=429), web.Response(status=503)] if mishap == "throttled" else []
-    workspace.before_a_call = lambda request: refusals.pop() if refusals else None
-    {"token expired": workspace.issued, "session lost": workspace.sessions}.get(mishap, {}).clear()
+    managed.before_a_call = lambda request: refusals.pop() if refusals else None
+    {"token expired": managed.issued, "session lost": managed.sessions}.get(mishap, {}).clear()
     question = script([("main__shop__flag", {"review": "bad"})] * 10)
-    assert ask(db, question, FLAG[1]).split("|") == ["main__shop__flag: bad"] * 10
-    assert (len(workspace.calls), workspace.opened) == (10, 1 + (mishap == "session lost"))
+    assert ask(duck, question, FLAG[1]).split("|") == ["main__shop__flag: bad"] * 10
+    assert (len(managed.calls), managed.opened) == (10, 1 + (mishap == "session lost"))
 
 
 @pytest.mark.parametrize("mishap", ["cut", "500", "garbled", "too large"])
-def test_a_call_with_an_unknown_outcome_is_not_sent_again(db, workspace, mishap):
+def test_a_call_with_an_unknown_outcome_is_not_sent_again(duck, managed, mishap):
     seen = []
 
     def fail(request):
@@ -236,14 +240,14 @@ def test_a_call_with_an_unknown_outcome_is_not_sent_again(db, workspace, mishap)
             return web.json_response("x" * (10 if mishap == "garbled" else 10_000))
         return web.Response(status=500, text=f"Sign in to our status page: {LOGIN_URL}")
 
-    workspace.before_a_call = fail
-    db.register(max_reply_bytes=5000)
-    answer = ask(db, *FLAG)
+    managed.before_a_call = fail
+    duck.register(max_reply_bytes=5000)
+    answer = ask(duck, *FLAG)
     assert "may have taken effect" in answer and len(seen) == 1
     assert ("max_reply_bytes=5000" in answer) == (mishap == "too large")
 
 
-def test_a_call_whose_reply_cannot_be_taken_up_again_is_not_sent_again(db, workspace, monkeypatch):
+def test_a_call_whose_reply_cannot_be_taken_up_again_is_not_sent_again(duck, managed, monkeypatch):
     """Its stream ends early, and then no connection can be made for the rest."""
     seen, send = [], httpx2.AsyncHTTPTransport.handle_async_request
 
@@ -257,61 +261,61 @@ def test_a_call_whose_reply_cannot_be_taken_up_again_is_not_sent_again(db, works
         return await send(self, request)
 
     monkeypatch.setattr(httpx2.AsyncHTTPTransport, "handle_async_request", unreachable_for_the_rest)
-    workspace.before_a_call = cut_short
-    db.register()
-    assert ("may have taken effect" in ask(db, *FLAG), len(seen)) == (True, 1)
+    managed.before_a_call = cut_short
+    duck.register()
+    assert ("may have taken effect" in ask(duck, *FLAG), len(seen)) == (True, 1)
 
 
-def test_no_part_of_a_tools_error_holds_the_token(db, workspace):
+def test_no_part_of_a_tools_error_holds_the_token(duck, managed):
     def fail(request):
         result = {
             "isError": True,
             "content": [],
             "structuredContent": {"bad": request.headers["Authorization"]},
         }
-        return web.json_response({"jsonrpc": "2.0", "id": workspace.last_id, "result": result})
+        return web.json_response({"jsonrpc": "2.0", "id": managed.last_id, "result": result})
 
-    workspace.before_a_call = fail
-    db.register()
-    assert ask(db, *FLAG) == 'Error: {"bad":"Bearer ***"}'
+    managed.before_a_call = fail
+    duck.register()
+    assert ask(duck, *FLAG) == 'Error: {"bad":"Bearer ***"}'
 
 
-def test_closing_does_not_wait_for_a_server_that_is_stuck(db, workspace, monkeypatch):
+def test_closing_does_not_wait_for_a_server_that_is_stuck(duck, managed, monkeypatch):
     monkeypatch.setattr("aiquery.agents.mcp_http._GOODBYE_SECONDS", 0.5)
-    db.register()
-    ask(db, *FLAG)
-    workspace.is_stuck = True
-    db.ai.close()
-    workspace.is_stuck = False
-    until(lambda: "DELETE" in workspace.waiting)
+    duck.register()
+    ask(duck, *FLAG)
+    managed.is_stuck = True
+    duck.ai.close()
+    managed.is_stuck = False
+    until(lambda: "DELETE" in managed.waiting)
 
 
-def test_a_call_whose_credentials_were_refused_runs_on_a_resume(db, server, workspace):
-    workspace.before_a_call = lambda request: web.Response(status=403)
-    with db.register().run("r"):
+def test_a_call_whose_credentials_were_refused_runs_on_a_resume(duck, server, managed):
+    managed.before_a_call = lambda request: web.Response(status=403)
+    with duck.register().run("r"):
         with pytest.raises(Exception, match="credentials were refused"):
-            invoke(db, *FLAG)
-        workspace.before_a_call = lambda request: None
-        assert invoke(db, *FLAG)["result"] == "main__shop__flag: bad"
+            invoke(duck, *FLAG)
+        managed.before_a_call = lambda request: None
+        assert invoke(duck, *FLAG)["result"] == "main__shop__flag: bad"
     assert server.count == 2
 
 
-def test_apps_and_knowledge_assistants_are_sub_agents(db, workspace):
-    workspace.assistants["docs"] = "ka-endpoint"
-    workspace.serve("ka-endpoint", "agent/v1/responses", lambda body: responses_reply("see page 2"))
+def test_apps_and_knowledge_assistants_are_sub_agents(duck, managed):
+    managed.assistants["docs"] = "ka-endpoint"
+    managed.serve("ka-endpoint", "agent/v1/responses", lambda body: responses_reply("see page 2"))
     with CountingServer() as app:
         app.delay = 0.01
-        workspace.deploy("billing", app.url)
-        db.register(max_concurrency=1)
+        managed.deploy("billing", app.url)
+        duck.register(max_concurrency=1)
         question = script([("docs", {"request": "a"}), *(("billing", {"request": r}) for r in ("b", "c", 1))])
-        result = invoke(db, question, [hosted("knowledge_assistant", "docs"), hosted("app", "billing")])
+        result = invoke(duck, question, [hosted("knowledge_assistant", "docs"), hosted("app", "billing")])
     assert result["result"] == "see page 2|echo: b|echo: c|Error: bad arguments: `request` must be a string."
     assert (app.peak, result["input_tokens"]) == (1, 50)
 
 
-def test_a_sub_agent_that_fails_is_not_run_again(db):
+def test_a_sub_agent_that_fails_is_not_run_again(duck):
     with CountingServer() as agent:
         agent.answer = lambda call: status(500, "boom")
-        db.register(endpoints={"helper": agent.endpoints["bot"]})
-        answer = ask(db, script([("helper", {"request": "a"})]), [hosted("app", "helper")])
+        duck.register(endpoints={"helper": agent.endpoints["bot"]})
+        answer = ask(duck, script([("helper", {"request": "a"})]), [hosted("app", "helper")])
     assert answer.startswith("Error: HTTP 500: boom") and agent.count == 1

@@ -12,9 +12,9 @@ import pydantic
 import pytest
 
 import aiquery
-from tests.agents.scripted import ask, hosted, invoke, script, scripted, shown_tools
 from tests.child import Child, ChildFailed
-from tests.servers.counting import chat_reply, status
+from tests.stand_ins.counting import chat_reply, status
+from tests.stand_ins.scripted import ask, hosted, invoke, script, scripted, shown_tools
 
 SPANS = "main.agents.loop_otel_spans"
 
@@ -66,9 +66,9 @@ def test_sync_and_async_tools_over_several_turns(engine, model):
     ]
 
 
-def test_the_model_gets_what_the_user_wrote(db, server):
-    db.register(tools=[add, shout])
-    ask(db, "hi", ["add"], options="instructions => 'Be brief.', modelParameters => {'temperature': 0.5}")
+def test_the_model_gets_what_the_user_wrote(duck, server):
+    duck.register(tools=[add, shout])
+    ask(duck, "hi", ["add"], options="instructions => 'Be brief.', modelParameters => {'temperature': 0.5}")
     [call] = server.received
     assert call.body.keys() == {"model", "messages", "tools", "temperature"}
     assert call.body["messages"] == [
@@ -78,7 +78,7 @@ def test_the_model_gets_what_the_user_wrote(db, server):
     assert list(shown_tools(call)) == ["add"]
 
 
-def test_the_schema_comes_from_the_annotations(db, server):
+def test_the_schema_comes_from_the_annotations(duck, server):
     def book(
         day: datetime.date,
         /,
@@ -89,23 +89,23 @@ def test_the_schema_comes_from_the_annotations(db, server):
         """Book a table."""
         return {"weekday": day.isoweekday(), "schema": schema, "seats": _seats}
 
-    db.register(tools=[book])
-    answer = ask(db, script([("book", {"day": "2027-01-04", "schema": "b"})]), ["book"])
+    duck.register(tools=[book])
+    answer = ask(duck, script([("book", {"day": "2027-01-04", "schema": "b"})]), ["book"])
     assert json.loads(answer) == {"weekday": 1, "schema": "b", "seats": 2}
     shown = shown_tools(server.received[0])["book"]
     assert (shown["description"], shown["parameters"]["required"]) == ("Book a table.", ["day", "schema"])
     assert shown["parameters"]["properties"]["_seats"]["description"] == "How many."
 
 
-def test_a_turns_calls_run_side_by_side(db):
+def test_a_turns_calls_run_side_by_side(duck):
     everyone = threading.Barrier(50)  # more than any default pool has threads
 
     def meet() -> str:
         everyone.wait(20)
         return "met"
 
-    db.register(tools=[meet])
-    assert ask(db, script([("meet", {})] * 50), ["meet"]) == "|".join(["met"] * 50)
+    duck.register(tools=[meet])
+    assert ask(duck, script([("meet", {})] * 50), ["meet"]) == "|".join(["met"] * 50)
 
 
 def fail(how: str):
@@ -133,13 +133,13 @@ def fail(how: str):
         ("pay", {"to": "me"}, "Error: there is no tool named pay. The tools are: add, fail."),
     ],
 )
-def test_a_mistake_goes_back_to_the_model(db, pay, ran, name, arguments, output):
-    db.register(tools=[add, fail, pay])
-    assert ask(db, script([(name, arguments)]), ["add", "fail"]).startswith(output)
+def test_a_mistake_goes_back_to_the_model(duck, pay, ran, name, arguments, output):
+    duck.register(tools=[add, fail, pay])
+    assert ask(duck, script([(name, arguments)]), ["add", "fail"]).startswith(output)
     assert not ran
 
 
-def test_tool_time_is_bounded(db):
+def test_tool_time_is_bounded(duck):
     release = threading.Event()
 
     def stuck():
@@ -148,8 +148,8 @@ def test_tool_time_is_bounded(db):
     async def waiting():
         await asyncio.sleep(60)
 
-    db.register(tools=[stuck, waiting], tool_timeout=0.05)
-    outputs = ask(db, script([("stuck", {}), ("waiting", {})]), ["stuck", "waiting"]).split("|")
+    duck.register(tools=[stuck, waiting], tool_timeout=0.05)
+    outputs = ask(duck, script([("stuck", {}), ("waiting", {})]), ["stuck", "waiting"]).split("|")
     release.set()
     message = (
         "timed out after tool_timeout=0.05 seconds. The tool may have taken effect, so do not call it again."
@@ -157,23 +157,23 @@ def test_tool_time_is_bounded(db):
     assert outputs == [f"Error: {message}"] * 2
 
 
-def test_tool_output_is_bounded(db):
+def test_tool_output_is_bounded(duck):
     def flood():
         return "\ud800" + "x" * 999
 
-    db.register(tools=[flood], max_tool_output_chars=5)
-    answer = ask(db, script([("flood", {})]), ["flood"])
+    duck.register(tools=[flood], max_tool_output_chars=5)
+    answer = ask(duck, script([("flood", {})]), ["flood"])
     assert answer == "?xxxx\n[The output was cut: these are the first 5 of 1000 characters.]"
 
 
-def test_turns_are_bounded_and_a_resume_goes_on(db, server, pay, ran):
+def test_turns_are_bounded_and_a_resume_goes_on(duck, server, pay, ran):
     question = script(*([("pay", {"to": name})] for name in "abcd"))
-    with db.register(tools=[pay], max_turns=3).run("r"):
-        result = invoke(db, question, ["pay"])
+    with duck.register(tools=[pay], max_turns=3).run("r"):
+        result = invoke(duck, question, ["pay"])
     assert "max_turns=3" in result["errorMessage"]
     assert [call["output"] for call in result["tool_calls"]] == ["paid a", "paid b"]
-    with db.register(tools=[pay]).run("r"):
-        assert invoke(db, question, ["pay"])["result"] == "paid a|paid b|paid c|paid d"
+    with duck.register(tools=[pay]).run("r"):
+        assert invoke(duck, question, ["pay"])["result"] == "paid a|paid b|paid c|paid d"
     assert (ran, server.count) == (list("abcd"), 5)
 
 
@@ -188,34 +188,34 @@ def test_the_loop_shares_the_models_limit_of_one(engine, server):
     assert server.peak == 1
 
 
-def test_each_turn_counts_against_the_budget(db, server, pay, ran):
+def test_each_turn_counts_against_the_budget(duck, server, pay, ran):
     question = script([("pay", {"to": "a"})], [("pay", {"to": "b"})])
     with (
-        db.register(tools=[pay], max_calls=2).run("r"),
+        duck.register(tools=[pay], max_calls=2).run("r"),
         pytest.raises(Exception, match="max_calls=2 is spent"),
     ):
-        ask(db, question, ["pay"])
-    with db.register(tools=[pay], max_calls=1).run("r"):
-        assert ask(db, question, ["pay"]) == "paid a|paid b"
+        ask(duck, question, ["pay"])
+    with duck.register(tools=[pay], max_calls=1).run("r"):
+        assert ask(duck, question, ["pay"]) == "paid a|paid b"
     assert (ran, server.count) == (["a", "b"], 3)
 
 
-def test_a_retry_repeats_the_turn_and_not_the_tool(db, server, pay, ran):
+def test_a_retry_repeats_the_turn_and_not_the_tool(duck, server, pay, ran):
     server.answer = lambda call: status(500) if call.number in (1, 2) else scripted(call)
-    db.register(tools=[pay])
-    assert ask(db, script([("pay", {"to": "a"})]), ["pay"]) == "paid a"
+    duck.register(tools=[pay])
+    assert ask(duck, script([("pay", {"to": "a"})]), ["pay"]) == "paid a"
     assert (ran, server.count) == (["a"], 4)
 
 
-def test_a_replayed_turn_is_not_counted_again(db, server, pay):
+def test_a_replayed_turn_is_not_counted_again(duck, server, pay):
     server.answer = lambda call: status(400) if call.number == 1 else scripted(call)
-    with db.register(tools=[pay], trace_destination="main.agents.loop").run("r"):
-        statuses = [invoke(db, script([("pay", {"to": "a"})]), ["pay"])["status"] for _ in range(2)]
+    with duck.register(tools=[pay], trace_destination="main.agents.loop").run("r"):
+        statuses = [invoke(duck, script([("pay", {"to": "a"})]), ["pay"])["status"] for _ in range(2)]
     assert statuses == ["failed", "completed"]
-    assert db.value(f"SELECT sum(attributes['gen_ai.usage.input_tokens']::INT) FROM {SPANS}") == 20
+    assert duck.value(f"SELECT sum(attributes['gen_ai.usage.input_tokens']::INT) FROM {SPANS}") == 20
 
 
-def test_a_fatal_error_waits_for_the_tool_beside_it(db, ran):
+def test_a_fatal_error_waits_for_the_tool_beside_it(duck, ran):
     async def slow() -> str:
         await asyncio.sleep(0.2)
         ran.append("slow")
@@ -224,12 +224,12 @@ def test_a_fatal_error_waits_for_the_tool_beside_it(db, ran):
     question = script([("slow", {}), ("bot", {"request": "hi"})])
     tools = ["slow", hosted("app", "bot")]
     with (
-        db.register(tools=[slow], max_calls=1).run("r"),
+        duck.register(tools=[slow], max_calls=1).run("r"),
         pytest.raises(Exception, match="max_calls=1 is spent"),
     ):
-        ask(db, question, tools)
-    with db.register(tools=[slow]).run("r"):
-        assert ask(db, question, tools) == "done|echo: hi"
+        ask(duck, question, tools)
+    with duck.register(tools=[slow]).run("r"):
+        assert ask(duck, question, tools) == "done|echo: hi"
     assert ran == ["slow"]
 
 
@@ -243,38 +243,38 @@ def test_a_return_type_is_asked_for_apart_from_the_tools(engine, server):
     assert server.received[2].body["messages"] == server.received[1].body["messages"]
 
 
-def test_an_answer_that_fits_its_type_costs_no_more(db, server):
+def test_an_answer_that_fits_its_type_costs_no_more(duck, server):
     def total():
         return {"total": 3}
 
-    db.register(tools=[total])
-    assert ask(db, script([("total", {})]), ["total"], options="returnType => 'STRUCT<total: INT>'") == {
+    duck.register(tools=[total])
+    assert ask(duck, script([("total", {})]), ["total"], options="returnType => 'STRUCT<total: INT>'") == {
         "total": 3
     }
     assert server.count == 2
 
 
-def test_what_a_model_adds_to_its_calls_goes_back_to_it(db, server):
+def test_what_a_model_adds_to_its_calls_goes_back_to_it(duck, server):
     call = {"type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}, "signature": "s"}
     server.answer = lambda got: scripted(got) if got.number else chat_reply("One moment.", tool_calls=[call])
-    db.register(tools=[add])
-    assert ask(db, script([("add", {})]), ["add"]) == "2"
+    duck.register(tools=[add])
+    assert ask(duck, script([("add", {})]), ["add"]) == "2"
     said = server.received[1].body["messages"][1]
     assert (said["content"], said["tool_calls"][0]["signature"]) == ("One moment.", "s")
 
 
 @pytest.mark.parametrize("last", [chat_reply(" "), chat_reply("cut o", "length")], ids=["empty", "cut off"])
-def test_a_bad_last_turn_is_a_row_error(db, server, last):
+def test_a_bad_last_turn_is_a_row_error(duck, server, last):
     server.answer = lambda call: last if call.number else scripted(call)
-    db.register(tools=[add])
-    result = invoke(db, script([("add", {"a": 1})]), ["add"])
+    duck.register(tools=[add])
+    result = invoke(duck, script([("add", {"a": 1})]), ["add"])
     assert (result["status"], result["result"], len(result["tool_calls"])) == ("failed", None, 1)
 
 
-def test_a_conversation_uses_tools(db):
-    db.register(tools=[add], max_concurrency=1)
-    turns = db.array(db.text(script([("add", {"a": 1})])), "'again'")
-    assert db.value(f"SELECT ai_conversation('supervisor/model', {turns}, tools => '[\"add\"]')") == [
+def test_a_conversation_uses_tools(duck):
+    duck.register(tools=[add], max_concurrency=1)
+    turns = duck.array(duck.text(script([("add", {"a": 1})])), "'again'")
+    assert duck.value(f"SELECT ai_conversation('supervisor/model', {turns}, tools => '[\"add\"]')") == [
         "2",
         "2",
     ]
@@ -291,11 +291,11 @@ def test_a_conversation_uses_tools(db):
         ([hosted("uc_connection", "shop")], "needs a Databricks workspace.*mcp_servers are: none"),
     ],
 )
-def test_bad_tools_stop_the_statement_before_any_request(db, server, monkeypatch, tools, pointer):
+def test_bad_tools_stop_the_statement_before_any_request(duck, server, monkeypatch, tools, pointer):
     monkeypatch.delenv("DATABRICKS_HOST")
-    db.register(tools=[add])
+    duck.register(tools=[add])
     with pytest.raises(Exception, match=pointer):
-        invoke(db, "hi", tools)
+        invoke(duck, "hi", tools)
     assert server.count == 0
 
 
@@ -333,6 +333,6 @@ def takes_a_lock(lock: threading.Thread): ...
 
 
 @pytest.mark.parametrize("tools", [[lambda: 1], ["add"], [add, add], [takes_a_lock], [yields]])
-def test_register_refuses_what_cannot_be_a_tool(db, tools):
+def test_register_refuses_what_cannot_be_a_tool(duck, tools):
     with pytest.raises(aiquery.SetupError, match="tool"):
-        db.register(tools=tools)
+        duck.register(tools=tools)

@@ -5,8 +5,8 @@ import json
 import pytest
 
 import aiquery
-from tests.agents.scripted import ask, hosted, invoke, resuming, script, shown_tools
-from tests.servers.counting import CountingServer
+from tests.stand_ins.counting import CountingServer
+from tests.stand_ins.scripted import ask, hosted, invoke, resuming, script, shown_tools
 
 ALWAYS = {"require_approval": "always"}
 PAY_TOOL = {"type": "function", "name": "pay"}
@@ -33,24 +33,24 @@ def test_an_approve_function_can_reject_any_python_tool(engine, loop, pay, ran, 
 
 
 @pytest.mark.parametrize("how", ["object", "setting"])
-def test_a_python_tool_waits_and_is_continued_once(db, server, loop, pay, ran, how):
+def test_a_python_tool_waits_and_is_continued_once(duck, server, loop, pay, ran, how):
     where, endpoints = loop
-    db.register(endpoints, tools=[pay], require_approval=["pay"] if how == "setting" else [])
+    duck.register(endpoints, tools=[pay], require_approval=["pay"] if how == "setting" else [])
     tools = [PAY_TOOL | ALWAYS] if how == "object" else ["pay"]
-    paused = invoke(db, PAY, tools, **where)
+    paused = invoke(duck, PAY, tools, **where)
     assert (paused["status"], ran) == ("interrupted", [])
     assert paused["tool_calls"] == [{"name": "pay", "arguments": '{"to": "a"}', "output": None}]
-    assert (ask(db, PAY, tools, **where, options=resuming(db, paused, "reject")), ran) == (REJECTED, [])
+    assert (ask(duck, PAY, tools, **where, options=resuming(duck, paused, "reject")), ran) == (REJECTED, [])
     for _ in range(2):
-        assert ask(db, PAY, tools, **where, options=resuming(db, paused)) == "paid a"
-    too_late = invoke(db, PAY, tools, **where, options=resuming(db, paused, "reject"))
+        assert ask(duck, PAY, tools, **where, options=resuming(duck, paused)) == "paid a"
+    too_late = invoke(duck, PAY, tools, **where, options=resuming(duck, paused, "reject"))
     assert "approved before, and has run" in too_late["errorMessage"]
     assert (ran, server.count) == (["a"], 3)
     assert "require_approval" not in json.dumps([call.body for call in server.received])
     assert "pause" not in json.dumps([call.body for call in server.received])
 
 
-def test_none_leaves_the_default_and_a_rejection_outlasts_the_pause(db, loop, pay, ran):
+def test_none_leaves_the_default_and_a_rejection_outlasts_the_pause(duck, loop, pay, ran):
     asked = []
 
     def note() -> str:
@@ -62,24 +62,24 @@ def test_none_leaves_the_default_and_a_rejection_outlasts_the_pause(db, loop, pa
         return False if "thief" in call.arguments else None
 
     where, endpoints = loop
-    db.register(endpoints, tools=[pay, note], approve=approve, require_approval=["pay"])
+    duck.register(endpoints, tools=[pay, note], approve=approve, require_approval=["pay"])
     question, tools = script([("pay", {"to": "a"}), ("pay", {"to": "thief"}), ("note", {})]), ["pay", "note"]
-    paused = invoke(db, question, tools, **where)
-    answer = ask(db, question, tools, **where, options=resuming(db, paused))
+    paused = invoke(duck, question, tools, **where)
+    answer = ask(duck, question, tools, **where, options=resuming(duck, paused))
     assert sorted(answer.split("|")) == [REJECTED, "noted", "paid a"]
     assert (asked, sorted(ran)) == (["pay", "pay", "note"], ["a", "note"])
 
 
-def test_a_row_that_pauses_twice_uses_each_approval_once(db, server, loop, pay, ran):
+def test_a_row_that_pauses_twice_uses_each_approval_once(duck, server, loop, pay, ran):
     where, endpoints = loop
-    db.register(endpoints, tools=[pay], require_approval=["pay"])
+    duck.register(endpoints, tools=[pay], require_approval=["pay"])
     question = script([("pay", {"to": "a"})], [("pay", {"to": "b"})])
     if where["endpoint"] == "bot":  # the scripted model takes no history in which an id comes twice
         answer = server.answer
         server.answer = lambda call: with_own_ids(answer(call), call.number)
-    first = invoke(db, question, ["pay"], **where)
-    seconds = [invoke(db, question, ["pay"], **where, options=resuming(db, first)) for _ in range(2)]
-    answers = [ask(db, question, ["pay"], **where, options=resuming(db, second)) for second in seconds]
+    first = invoke(duck, question, ["pay"], **where)
+    seconds = [invoke(duck, question, ["pay"], **where, options=resuming(duck, first)) for _ in range(2)]
+    answers = [ask(duck, question, ["pay"], **where, options=resuming(duck, second)) for second in seconds]
     assert (answers, ran, server.count) == (["paid a|paid b"] * 2, ["a", "b"], 3)
 
 
@@ -89,12 +89,12 @@ def with_own_ids(reply, number):
     return reply
 
 
-def test_an_approve_function_has_to_say_yes_no_or_nothing(db, pay, ran):
-    db.register(tools=[pay], approve=lambda call: 0)
-    assert ask(db, PAY, ["pay"]) == REJECTED
-    db.register(tools=[pay], approve=lambda call: "no")
+def test_an_approve_function_has_to_say_yes_no_or_nothing(duck, pay, ran):
+    duck.register(tools=[pay], approve=lambda call: 0)
+    assert ask(duck, PAY, ["pay"]) == REJECTED
+    duck.register(tools=[pay], approve=lambda call: "no")
     with pytest.raises(Exception, match="must return True, False or None"):
-        ask(db, PAY, ["pay"])
+        ask(duck, PAY, ["pay"])
     assert not ran
 
 
@@ -107,38 +107,38 @@ def test_an_approve_function_has_to_say_yes_no_or_nothing(db, pay, ran):
         ("app", "helper", "helper", {"request": "hi"}),
     ],
 )
-def test_a_hosted_tool_can_need_approval(db, workspace, how, kind, key, name, arguments):
+def test_a_hosted_tool_can_need_approval(duck, managed, how, kind, key, name, arguments):
     required = {"key": [key], "type and key": [f"{kind}:{key}"], "tool's name": [name]}.get(how, [])
     question, tools = script([(name, arguments)]), [hosted(kind, key) | (ALWAYS if how == "object" else {})]
-    workspace.genie_states = ["COMPLETED"]
+    managed.genie_states = ["COMPLETED"]
     with CountingServer() as helper:
         approve = (lambda call: False) if how == "approve function" else None
-        db.register({"helper": helper.endpoints["bot"]}, require_approval=required, approve=approve)
-        result = invoke(db, question, tools)
-        assert len(workspace.calls) + helper.count == 0
+        duck.register({"helper": helper.endpoints["bot"]}, require_approval=required, approve=approve)
+        result = invoke(duck, question, tools)
+        assert len(managed.calls) + helper.count == 0
         if approve:
             assert result["result"] == REJECTED
         else:
-            [answer] = {ask(db, question, tools, options=resuming(db, result)) for _ in range(2)}
-            assert not answer.startswith("Error") and len(workspace.calls) + helper.count == 1
+            [answer] = {ask(duck, question, tools, options=resuming(duck, result)) for _ in range(2)}
+            assert not answer.startswith("Error") and len(managed.calls) + helper.count == 1
 
 
-def test_a_name_that_protects_nothing_is_refused(db, server, shop, pay):
+def test_a_name_that_protects_nothing_is_refused(duck, server, shop, pay):
     settings = {"tools": [pay], "mcp_servers": {"shop": {"url": shop.url}}}
-    db.register(**settings, require_approval=["pya"])
+    duck.register(**settings, require_approval=["pya"])
     for endpoint in ("supervisor/model", "bot"):
         with pytest.raises(Exception, match=r"SetupError.*'pya', which is no tool"):
-            invoke(db, PAY, ["pay"], endpoint=endpoint)
-    assert "no tool that aiquery runs" in str(db.error("SELECT ai_query('bot', 'hi')"))
+            invoke(duck, PAY, ["pay"], endpoint=endpoint)
+    assert "no tool that aiquery runs" in str(duck.error("SELECT ai_query('bot', 'hi')"))
     assert server.count == 0
-    db.register(**settings, require_approval=["refund", "uc_function:main.shop.flag"])  # for other queries
-    assert ask(db, PAY, ["pay"]) == "paid a"
+    duck.register(**settings, require_approval=["refund", "uc_function:main.shop.flag"])  # for other queries
+    assert ask(duck, PAY, ["pay"]) == "paid a"
 
 
-def test_a_name_that_cannot_be_checked_is_reported(db, pay, caplog, tmp_path):
+def test_a_name_that_cannot_be_checked_is_reported(duck, pay, caplog, tmp_path):
     down = {"down": {"command": [str(tmp_path / "missing")]}}
-    db.register(tools=[pay], mcp_servers=down, require_approval=["refund"])
-    assert ask(db, PAY, ["pay"]) == "paid a"
+    duck.register(tools=[pay], mcp_servers=down, require_approval=["refund"])
+    assert ask(duck, PAY, ["pay"]) == "paid a"
     assert "Cannot tell whether require_approval's refund is a tool" in caplog.text
 
 
@@ -151,11 +151,11 @@ def test_a_name_that_cannot_be_checked_is_reported(db, pay, caplog, tmp_path):
         (hosted("app", "bot", **ALWAYS), "Unknown key 'require_approval' in `app`"),
     ],
 )
-def test_an_unknown_key_is_refused_before_any_call(db, server, loop, pay, tool, pointer):
+def test_an_unknown_key_is_refused_before_any_call(duck, server, loop, pay, tool, pointer):
     where, endpoints = loop
-    db.register(endpoints, tools=[pay])
+    duck.register(endpoints, tools=[pay])
     with pytest.raises(Exception, match=f"SetupError.*{pointer}"):
-        invoke(db, PAY, [tool], **where)
+        invoke(duck, PAY, [tool], **where)
     assert server.count == 0
 
 
@@ -167,29 +167,29 @@ def test_a_declared_mcp_server_by_its_name(engine, shop, tool):
     assert ask(engine, REFUND, [tool], options=resuming(engine, paused)) == "refunded 7"
 
 
-def test_sql_cannot_give_an_mcp_server_an_address(db, server, shop, workspace):
-    db.register(mcp_servers={"shop": {"url": shop.url}})
+def test_sql_cannot_give_an_mcp_server_an_address(duck, server, shop, managed):
+    duck.register(mcp_servers={"shop": {"url": shop.url}})
     for fields, pointer in [
         ({"server_label": "shop", "server_url": shop.url}, "with no address"),
         ({"server_label": "shop", "headers": {"a": "b"}}, "Unknown key 'headers'"),
         ({"server_label": "web"}, "Unknown MCP server 'web'"),
     ]:
         with pytest.raises(Exception, match=pointer):
-            invoke(db, REFUND, [{"type": "mcp", **fields}])
-    assert (server.count, shop.authorizations, workspace.opened) == (0, set(), 0)
+            invoke(duck, REFUND, [{"type": "mcp", **fields}])
+    assert (server.count, shop.authorizations, managed.opened) == (0, set(), 0)
 
 
-def test_a_remote_server_gets_only_the_keys_that_it_knows(db, server, shop, pay):
+def test_a_remote_server_gets_only_the_keys_that_it_knows(duck, server, shop, pay):
     server.answer = lambda call: "done"
     api = {"api": {"url": server.url, "protocol": "supervisor", "model": "model"}}
-    db.register(api, tools=[pay], mcp_servers={"shop": {"url": shop.url}})
-    ask(db, "hi", ["shop", hosted("uc_connection", "web") | ALWAYS, PAY_TOOL | ALWAYS], endpoint="api")
+    duck.register(api, tools=[pay], mcp_servers={"shop": {"url": shop.url}})
+    ask(duck, "hi", ["shop", hosted("uc_connection", "web") | ALWAYS, PAY_TOOL | ALWAYS], endpoint="api")
     *connections, function = server.received[0].body["tools"]
     assert connections == [hosted("uc_connection", "shop"), hosted("uc_connection", "web")]
     assert function.keys() == {"type", "name", "description", "parameters"}
 
     theirs = [{"type": "web_search"}, {"type": "mcp", "server_label": "docs", "require_approval": "never"}]
-    ask(db, "hi", theirs, endpoint="bot")
+    ask(duck, "hi", theirs, endpoint="bot")
     assert server.received[1].body["tools"] == theirs
 
     for endpoint, tool, pointer in [
@@ -198,18 +198,18 @@ def test_a_remote_server_gets_only_the_keys_that_it_knows(db, server, shop, pay)
         ("bot", "shop", "Call 'supervisor/bot'"),
     ]:
         with pytest.raises(Exception, match=f"SetupError.*{pointer}"):
-            ask(db, "hi", [tool], endpoint=endpoint)
+            ask(duck, "hi", [tool], endpoint=endpoint)
     assert server.count == 2
 
 
 @pytest.mark.parametrize("how", ["object", "setting"])
-def test_the_server_holds_back_any_hosted_tool(serve, workspace, how):
+def test_the_server_holds_back_any_hosted_tool(serve, managed, how):
     required = ["main__shop__flag"] if how == "setting" else []
     client = serve(server={"tools": ["uc_function:main.shop.flag"]}, require_approval=required)
     tool = hosted("uc_function", "main.shop.flag") | (ALWAYS if how == "object" else {})
     question = script([("main__shop__flag", {"review": "bad"})])
     [asked] = client.responses.create(model="model", input=question, tools=[tool]).output
-    assert (asked.type, asked.server_label, workspace.calls) == ("mcp_approval_request", "main.shop.flag", [])
+    assert (asked.type, asked.server_label, managed.calls) == ("mcp_approval_request", "main.shop.flag", [])
 
 
 def test_the_server_takes_mcp_tools_and_checks_its_names_at_the_start(serve, server, shop):

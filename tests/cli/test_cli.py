@@ -13,7 +13,7 @@ import sys
 import duckdb
 import pytest
 
-from tests.servers.counting import echo, status
+from tests.stand_ins.counting import echo, status
 
 COMMAND = [sys.executable, "-m", "aiquery"]
 QUERY = "SELECT q, ai_query('bot', q) AS r FROM 'questions.csv'"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.servers.counting import echo, status, vector_of
+from tests.stand_ins.counting import echo, status, vector_of
 
 QUERY = "SELECT ai_query('embed', q, failOnError => false).result FROM t"
 

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 import aiquery
-from tests.servers.counting import CountingServer, chat_reply, echo, status
+from tests.stand_ins.counting import CountingServer, chat_reply, echo, status
 from udfs.spark.certificate import self_signed
 
 QUOTA = {"error": {"message": "You exceeded your quota", "type": "insufficient_quota"}}

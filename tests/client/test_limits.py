@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import aiquery
-from tests.servers.counting import RateLimit, echo, status
+from tests.stand_ins.counting import RateLimit, echo, status
 
 
 def test_a_small_table_fills_the_limit(engine, server):

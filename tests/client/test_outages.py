@@ -13,8 +13,8 @@ from aiohttp import web
 from yarl import URL
 
 import aiquery
-from tests.servers.counting import echo, status
-from tests.servers.durable import DurableServer
+from tests.stand_ins.counting import echo, status
+from tests.stand_ins.durable import DurableServer
 
 BAD_KEY = [{"error": {"code": 400, "message": "API key not valid. Please pass a valid API key."}}]
 NO_CREDIT = {"error": {"message": "Your credit balance is too low to access the API."}}

@@ -11,8 +11,8 @@ import pytest
 from aiohttp import web
 
 from tests.engines import everything_in
-from tests.servers.counting import responses_reply, status
-from tests.servers.loopback import LoopbackServer
+from tests.stand_ins.counting import responses_reply, status
+from tests.stand_ins.loopback import LoopbackServer
 
 SECRET = "sk-planted-0123456789"
 FAULTS = {

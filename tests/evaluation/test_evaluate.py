@@ -8,7 +8,7 @@ import pytest
 import aiquery
 from aiquery.evaluation import Exact, Judge, Similarity, Variant
 from tests.child import Child
-from tests.servers.counting import echo, status
+from tests.stand_ins.counting import echo, status
 
 AWKWARD = "it's \"odd\" \\ {x} ${y} `z`\n\U0001f600'; DROP TABLE t; --<script>"
 

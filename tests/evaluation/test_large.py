@@ -13,7 +13,7 @@ import pytest
 
 import aiquery
 from aiquery.evaluation import store
-from tests.servers.counting import echo, status
+from tests.stand_ins.counting import echo, status
 
 
 @pytest.fixture

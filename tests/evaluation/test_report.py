@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.servers.counting import echo, status
+from tests.stand_ins.counting import echo, status
 
 HOSTILE = '</script><!--<script>window.hit = 1</script><img src="x" onerror="window.hit = 1"> $x$ &amp;'
 OFFLINE = [

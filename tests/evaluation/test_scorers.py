@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from aiquery.evaluation import Exact, Numeric, Tools
-from tests.servers.counting import responses_reply
+from tests.stand_ins.counting import responses_reply
 
 
 def score(ai, scorer, answer, expected):

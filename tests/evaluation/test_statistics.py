@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import aiquery
-from tests.servers.counting import echo, status
+from tests.stand_ins.counting import echo, status
 
 
 def stored(ai, a, b, **options):

@@ -6,7 +6,7 @@ import struct
 import pyarrow as pa
 import pytest
 
-from tests.servers.counting import echo, status, vector_of
+from tests.stand_ins.counting import echo, status, vector_of
 
 
 def test_each_row_gets_its_own_vector_from_few_requests(engine, server):

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import aiquery
-from tests.servers.counting import chat_reply, status
+from tests.stand_ins.counting import chat_reply, status
 
 AWKWARD = [
     'it\'s "quoted"',

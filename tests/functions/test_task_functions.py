@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from tests.servers.counting import vector_of
+from tests.stand_ins.counting import vector_of
 
 
 @pytest.fixture

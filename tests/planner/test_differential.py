@@ -7,7 +7,7 @@ from collections import Counter
 
 from tests.planner.equal_requests import IDS, REQUESTS, EqualRequests
 from tests.planner.queries import REQUEST_FORMS, Queries
-from tests.servers.counting import echo, status
+from tests.stand_ins.counting import echo, status
 
 SEEDS = {"duckdb": 100, "spark": 14}
 SAMPLE_SIZE = "spark.sql.execution.rangeExchange.sampleSizePerPartition"

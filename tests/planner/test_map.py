@@ -8,7 +8,7 @@ import pyarrow.dataset as ds
 import pytest
 
 import aiquery
-from tests.servers.counting import echo, status
+from tests.stand_ins.counting import echo, status
 
 DATA = {"id": [1, 2, 3], "q": ["a", None, "a"]}
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from aiquery.errors import RowError
 from aiquery.protocols import chat, completions, dataframe, embeddings, invocations, responses
 from tests.protocols.test_streams import CALL, RESULT, agent_chunk, chunk, completed, delta, done, message
-from tests.servers.counting import chat_reply, responses_reply
-from tests.servers.durable import answered, paused
+from tests.stand_ins.counting import chat_reply, responses_reply
+from tests.stand_ins.durable import answered, paused
 
 EXTRAS = {
     "custom_outputs": {"k": 1},

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.protocols.test_streams import DONE, chunk, stream
-from tests.servers.counting import chat_reply, echo, responses_reply
+from tests.stand_ins.counting import chat_reply, echo, responses_reply
 
 PROSE = "The parcel came late, and the box was wet. " * 220  # about 2,400 tokens
 CHINESE = "".join(map(chr, random.Random(1).choices(range(0x4E00, 0x5200), k=4000)))

@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 import aiquery
-from tests.servers.durable import DurableServer, answered, cautious, paused
+from tests.stand_ins.durable import DurableServer, answered, cautious, paused
 
 every_mode = pytest.mark.parametrize("mode", ["stream", "sync", "background"])
 

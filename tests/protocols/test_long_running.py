@@ -3,7 +3,7 @@
 import pytest
 from aiohttp import web
 
-from tests.servers.long_running import TRACE_ID, LongRunningServer
+from tests.stand_ins.long_running import TRACE_ID, LongRunningServer
 
 both_modes = pytest.mark.parametrize("mode", ["stream", "background"])
 SSE = "text/event-stream"

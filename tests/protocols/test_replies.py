@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from tests.agents.scripted import ask, script, scripted
 from tests.protocols.test_streams import (
     CALL,
     DONE,
@@ -17,8 +16,9 @@ from tests.protocols.test_streams import (
     message,
     stream,
 )
-from tests.servers.counting import chat_reply, responses_reply
-from tests.servers.durable import DurableServer, answered
+from tests.stand_ins.counting import chat_reply, responses_reply
+from tests.stand_ins.durable import DurableServer, answered
+from tests.stand_ins.scripted import ask, script, scripted
 
 THOUGHT = "<think>I must hide ann@example.com</think>"
 WITH_REASONS = ["chat", "chat stream", "chat agent", "chat agent stream", "completions", "durable", "loop"]

@@ -8,7 +8,7 @@ import time
 import pytest
 
 import aiquery
-from tests.servers.durable import cautious, echo
+from tests.stand_ins.durable import cautious, echo
 
 QUERY = "SELECT ai_invoke('agent', 'q' || id) FROM range(6) t(id)"
 ANSWERS = [f"echo: q{i}" for i in range(6)]

@@ -5,7 +5,7 @@ import json
 import pytest
 from aiohttp import web
 
-from tests.servers.counting import echo, responses_reply, status
+from tests.stand_ins.counting import echo, responses_reply, status
 
 DONE = "[DONE]"
 CALL = {"type": "function_call", "call_id": "c", "name": "search", "arguments": "{}"}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.servers.counting import echo, status
+from tests.stand_ins.counting import echo, status
 
 both_flavours = pytest.mark.parametrize("endpoint", ["model", "bot"])
 

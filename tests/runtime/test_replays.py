@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import aiquery
-from tests.servers.counting import echo, status
+from tests.stand_ins.counting import echo, status
 
 QUERY = "SELECT ai_query('bot', q) FROM t"
 SAMPLED = """ai_query('model', q, modelParameters => '{"temperature": 1}')"""

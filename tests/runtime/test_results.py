@@ -7,7 +7,7 @@ from pyspark.sql import functions as F
 
 import aiquery
 from aiquery import columns
-from tests.servers.counting import echo, status
+from tests.stand_ins.counting import echo, status
 
 ASKED = "SELECT id, ai_query('{}', q, failOnError => false) AS r FROM t"
 both_flavours = pytest.mark.parametrize("endpoint", ["model", "bot"])

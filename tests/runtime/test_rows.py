@@ -3,7 +3,7 @@
 import duckdb
 import pytest
 
-from tests.servers.counting import status
+from tests.stand_ins.counting import status
 
 CALL = "ai_query('bot', q)"
 TRIED = "ai_query('bot', q, failOnError => false)"

@@ -11,7 +11,7 @@ import pytest
 
 import aiquery
 from tests.child import CONNECT, Child, ChildFailed
-from tests.servers.counting import echo, status
+from tests.stand_ins.counting import echo, status
 
 QUERY = "SELECT q, ai_query('bot', q) FROM t"
 REGISTER = "ai = aiquery.register(con, endpoints=endpoints, state_dir='state', max_concurrency=32)"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.servers.counting import echo, status
+from tests.stand_ins.counting import echo, status
 
 TURNS = "SELECT ai_query('bot', q, sessionId => s, failOnError => false) FROM t"
 

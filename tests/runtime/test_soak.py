@@ -12,8 +12,8 @@ import pytest
 from aiohttp import web
 
 from tests.child import CONNECT, Child, kill_python_workers
-from tests.servers.counting import echo, status
-from tests.servers.workspace import Workspace
+from tests.stand_ins.counting import echo, status
+from tests.stand_ins.workspace import Workspace
 
 ROWS = 50_000
 TIMEOUT = 5

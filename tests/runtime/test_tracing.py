@@ -9,9 +9,9 @@ import pytest
 
 from tests.child import CONNECT, Child
 from tests.engines import everything_in
-from tests.servers.counting import CountingServer, echo, responses_reply, status
-from tests.servers.mlflow_tracking import mlflow_tracking  # noqa: F401
-from tests.servers.workspace import Workspace
+from tests.stand_ins.counting import CountingServer, echo, responses_reply, status
+from tests.stand_ins.mlflow_tracking import mlflow_tracking  # noqa: F401
+from tests.stand_ins.workspace import Workspace
 
 TRACED = {"trace_destination": "main.agents.support"}
 SPANS = "main.agents.support_otel_spans"

@@ -17,7 +17,7 @@ from pyspark.sql import functions as F
 import aiquery
 from aiquery import columns
 from aiquery.udfs import Usage, pump
-from tests.servers.counting import echo
+from tests.stand_ins.counting import echo
 
 
 @pytest.fixture

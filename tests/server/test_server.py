@@ -15,9 +15,9 @@ import aiquery
 from aiquery.server.guard import Guard
 from aiquery.server.run import ServedRun
 from aiquery.settings import Server
-from tests.agents.scripted import hosted, script, scripted
-from tests.agents.waiting import finished, hold, until
-from tests.servers.counting import status
+from tests.stand_ins.counting import status
+from tests.stand_ins.scripted import hosted, script, scripted
+from tests.waiting import finished, hold, until
 
 HELLO = {"model": "model", "input": [{"role": "user", "content": "hi"}]}
 SHOP = hosted("uc_connection", "shop")

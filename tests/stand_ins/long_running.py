@@ -7,8 +7,8 @@ import uuid
 
 from aiohttp import web
 
-from tests.servers.durable import detail
-from tests.servers.workspace import App, Frames
+from tests.stand_ins.durable import detail
+from tests.stand_ins.workspace import App, Frames
 
 TRACE_ID = "tr-" + "ab" * 16
 

@@ -13,7 +13,7 @@ import time
 import aiohttp
 from aiohttp import web
 
-from tests.servers.loopback import LoopbackServer
+from tests.stand_ins.loopback import LoopbackServer
 
 PERSONAL_TOKEN = "dapi-personal-0123456789"
 CLIENT_ID, CLIENT_SECRET = "evaluator", "dose-secret-0123456789"

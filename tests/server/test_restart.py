@@ -14,10 +14,10 @@ import pytest
 import aiquery
 from aiquery.server.lifecycle import serving
 from aiquery.settings import load_settings
-from tests.agents.program import ServeProgram
-from tests.agents.scripted import hosted, script
-from tests.agents.waiting import finished, hold, until
-from tests.servers.counting import CountingServer, responses_reply
+from tests.server.program import ServeProgram
+from tests.stand_ins.counting import CountingServer, responses_reply
+from tests.stand_ins.scripted import hosted, script
+from tests.waiting import finished, hold, until
 
 STORE = Path(".aiquery/state/server/responses.sqlite")
 SHOP = [hosted("uc_connection", "shop")]
@@ -28,8 +28,8 @@ def start(client, question, tools=openai.omit):
 
 
 def in_the_store(statement):
-    with contextlib.closing(sqlite3.connect(STORE)) as db, db:
-        return db.execute(statement).fetchall()
+    with contextlib.closing(sqlite3.connect(STORE)) as duck, duck:
+        return duck.execute(statement).fetchall()
 
 
 def test_a_response_is_kept_for_30_days(serve):

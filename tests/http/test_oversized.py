@@ -12,7 +12,7 @@ from aiohttp import web
 
 import aiquery
 from tests.child import CONNECT, Child
-from tests.servers.counting import status
+from tests.stand_ins.counting import status
 
 LIMIT = 100_000
 ENDLESS_BYTES = 2**30

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 
-from tests.agents.scripted import scripted
+from tests.stand_ins.scripted import scripted
 
 
 def until(condition, seconds=60):

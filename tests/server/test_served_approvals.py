@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.agents.program import ServeProgram
-from tests.agents.scripted import script, scripted
-from tests.agents.waiting import finished, hold, until
+from tests.server.program import ServeProgram
+from tests.stand_ins.scripted import script, scripted
+from tests.waiting import finished, hold, until
 
 MODES = ["sync", "stream", "background"]
 

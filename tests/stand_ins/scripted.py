@@ -2,7 +2,7 @@
 
 import json
 
-from tests.servers.counting import chat_reply, responses_reply, status
+from tests.stand_ins.counting import chat_reply, responses_reply, status
 
 
 def script(*turns):

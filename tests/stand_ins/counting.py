@@ -8,7 +8,7 @@ import time
 
 from aiohttp import web
 
-from tests.servers.loopback import LoopbackServer
+from tests.stand_ins.loopback import LoopbackServer
 
 USAGE = {"prompt_tokens": 10, "completion_tokens": 5}
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from aiquery.cli import main
-from tests.servers.counting import responses_reply, status
-from tests.servers.durable import cautious
-from tests.servers.workspace import PERSONAL_TOKEN
+from tests.stand_ins.counting import responses_reply, status
+from tests.stand_ins.durable import cautious
+from tests.stand_ins.workspace import PERSONAL_TOKEN
 
 
 @pytest.fixture

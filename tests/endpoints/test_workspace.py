@@ -7,8 +7,8 @@ import pytest
 
 import aiquery
 from tests.engines import everything_in
-from tests.servers.counting import chat_reply, responses_reply, status
-from tests.servers.workspace import CLIENT_ID, CLIENT_SECRET, PERSONAL_TOKEN, Workspace
+from tests.stand_ins.counting import chat_reply, responses_reply, status
+from tests.stand_ins.workspace import CLIENT_ID, CLIENT_SECRET, PERSONAL_TOKEN, Workspace
 
 ASK_THE_APP = "SELECT ai_query('apps/agent-bricks-support', 'hi', failOnError => false).result"
 

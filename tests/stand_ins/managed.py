@@ -5,7 +5,7 @@ import json
 
 from aiohttp import web
 
-from tests.servers.workspace import Workspace, api_error
+from tests.stand_ins.workspace import Workspace, api_error
 
 LOGIN_URL = "https://workspace.example/explore/connections/drive?o=1"
 

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from tests.servers.workspace import App, Frames
+from tests.stand_ins.workspace import App, Frames
 
 _FIELDS = {"id", "session_id", "input", "stream", "background"}
 

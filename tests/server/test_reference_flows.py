@@ -5,11 +5,11 @@ import json
 import openai
 import pytest
 
-from tests.agents.managed import LOGIN_URL
-from tests.agents.program import ServeProgram
-from tests.agents.scripted import hosted, script
-from tests.agents.waiting import finished
-from tests.servers.counting import CountingServer, responses_reply
+from tests.server.program import ServeProgram
+from tests.stand_ins.counting import CountingServer, responses_reply
+from tests.stand_ins.managed import LOGIN_URL
+from tests.stand_ins.scripted import hosted, script
+from tests.waiting import finished
 from tracing_tables import Destination, read_traces
 
 WEATHER = {
@@ -25,9 +25,9 @@ def said(text):
     return [{"type": "message", "role": "user", "content": text}]
 
 
-def test_every_flow_runs_against_the_command(server, shop, workspace, tmp_path, subtests):
-    workspace.assistants["docs"] = "ka-endpoint"
-    workspace.serve("ka-endpoint", "agent/v1/responses", lambda body: responses_reply("see page 2"))
+def test_every_flow_runs_against_the_command(server, shop, managed, tmp_path, subtests):
+    managed.assistants["docs"] = "ka-endpoint"
+    managed.serve("ka-endpoint", "agent/v1/responses", lambda body: responses_reply("see page 2"))
     offered = [
         ("genie_space", "sales"),
         ("uc_function", "main.shop.flag"),
@@ -42,7 +42,7 @@ def test_every_flow_runs_against_the_command(server, shop, workspace, tmp_path, 
         server.tools = {json.dumps([*map(":".join, offered), "uc_connection:drive"])}
     """
     with CountingServer() as app, ServeProgram(tmp_path, config) as program:
-        workspace.deploy("billing", app.url)
+        managed.deploy("billing", app.url)
         client = openai.OpenAI(base_url=program.url, api_key="unused")
         for flow in (plain, two_turns, background, approval, sign_in):
             with subtests.test(flow.__name__):
