@@ -25,9 +25,14 @@ def decode(data: bytes | str) -> Any:
         raise RowError(f"The reply is not JSON: {excerpt(text) or 'it is empty'}") from None
 
 
-def to_json(value: Any) -> bytes:
-    """Anything that Arrow gives for a SQL value, as JSON."""
-    return orjson.dumps(value, default=_encodable, option=orjson.OPT_NON_STR_KEYS)
+def to_json(value: Any, *, is_answer: bool = False) -> bytes:
+    """Anything that Arrow gives for a SQL value, as compact JSON. Decimals are numbers, with every digit.
+
+    Journal keys are hashes of this text, so it must not change. With `is_answer`, the value came from a
+    model and the text goes to the user: UTC is written `Z`, and a decimal may be of any size.
+    """
+    options = orjson.OPT_NON_STR_KEYS | (orjson.OPT_UTC_Z if is_answer else 0)
+    return orjson.dumps(value, default=_encodable_answer if is_answer else _encodable, option=options)
 
 
 def _encodable(value: Any) -> Any:
@@ -36,10 +41,19 @@ def _encodable(value: Any) -> Any:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
+def _encodable_answer(value: Any) -> Any:
+    """JSON has no NaN, and 1e999999999 must not be written out."""
+    if isinstance(value, decimal.Decimal) and value.is_finite():
+        return orjson.Fragment(format(value, "f" if abs(value.adjusted()) <= 38 else "e"))
+    if isinstance(value, bytes):
+        return _encodable(value)
+    raise TypeError
+
+
 def json_text(value: Any) -> str:
     """Text as it is, and anything else as JSON."""
     try:
-        return value if isinstance(value, str) else orjson.dumps(value).decode()
+        return value if isinstance(value, str) else to_json(value).decode()
     except orjson.JSONEncodeError:
         raise RowError("The reply is nested too deeply.") from None
 

@@ -1,13 +1,10 @@
-"""Finds the answer in what a model wrote, and reads and writes JSON without losing digits."""
+"""Finds the answer in what a model wrote, and reads JSON without losing digits."""
 
-import base64
 import json
 import re
 import reprlib
 from decimal import Decimal
 from typing import Any
-
-import orjson
 
 from aiquery.datatypes.reasoning import without_reasoning
 from aiquery.errors import RowError
@@ -70,17 +67,3 @@ def find_answer(text: str) -> tuple[str, Any]:
     elif len(parts) < 3 and (fenced := _FENCED_WHOLE.fullmatch(body)):
         body = fenced[1].strip()
     return body, _decode(body)
-
-
-def _write_other(value: object) -> object:
-    if isinstance(value, Decimal) and value.is_finite():
-        return orjson.Fragment(format(value, "f" if abs(value.adjusted()) <= 38 else "e"))
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    raise TypeError
-
-
-def write_json(value: object) -> str:
-    """Compact JSON in which decimals are numbers. Raises TypeError for what JSON cannot carry."""
-    options = orjson.OPT_NON_STR_KEYS | orjson.OPT_UTC_Z
-    return orjson.dumps(value, default=_write_other, option=options).decode()

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from aiquery.datatypes.answer_text import find_answer, preview, write_json
+from aiquery.datatypes.answer_text import find_answer, preview
 from aiquery.datatypes.ddl import parse_type
 from aiquery.datatypes.result_type import WRAPPER_KEY, ResultType
 from aiquery.datatypes.scalars import STRING
 from aiquery.errors import RowError, SetupError
+from aiquery.jsontext import to_json
 
 if TYPE_CHECKING:
     from aiquery.datatypes.user_schema import UserSchema
@@ -72,7 +73,7 @@ def _from_type(type_: ResultType) -> ResponseFormat:
 
 
 def _read_typed(type_: ResultType, wrapper_key: str, text: str) -> str:
-    return write_json(type_.to_python(type_.read_json(text, wrapper_key)))
+    return to_json(type_.to_python(type_.read_json(text, wrapper_key)), is_answer=True).decode()
 
 
 def _strict_json(text: str) -> tuple[str, Any]:

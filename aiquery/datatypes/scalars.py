@@ -12,9 +12,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from aiquery.datatypes.answer_text import preview, write_json
+from aiquery.datatypes.answer_text import preview
 from aiquery.datatypes.result_type import Mismatch, ResultType, quote_text
 from aiquery.errors import SetupError
+from aiquery.jsontext import to_json
 
 _NUMBER = re.compile(r"\s*[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d{1,9})?\s*", re.ASCII)
 # fromisoformat alone takes week dates, and any character between the date and the time.
@@ -55,7 +56,7 @@ class TextType(ResultType):
                 return value
             if value is not None:  # any other value is kept as its JSON text, as from_json does
                 json.dumps(value, allow_nan=False, default=str)  # orjson would write NaN as null
-                return str(value) if type(value) is int else write_json(value)
+                return str(value) if type(value) is int else to_json(value, is_answer=True).decode()
         except (ValueError, TypeError, RecursionError):
             pass
         raise Mismatch("STRING (valid Unicode)", value)
