@@ -2,23 +2,29 @@
 
 import random
 import re
+import ssl
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from http.client import HTTPException
-from urllib.error import HTTPError, URLError
+from contextlib import closing, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
-from urllib.request import HTTPRedirectHandler, ProxyHandler, Request, build_opener
+from urllib.request import getproxies, proxy_bypass
 
+from tracing_tables.records import SERVICE_NAME
 from tracing_tables.web import is_loopback, seconds_until
+
+if TYPE_CHECKING:
+    import httpx
 
 _MAX_WAITING_BYTES = 64 * 2**20
 # MLflow takes up to 10,000 spans a request, but needs longer for them than a request may last.
 _BATCH_SPANS = 500
 _BATCH_DELAY_SECONDS = 0.5
-_REQUEST_SECONDS = 30
+_TIMEOUT_SECONDS = dict.fromkeys(("connect", "write", "read"), 30)
+_MAX_REPLY_BYTES = 2**16
 _RETRY_SECONDS = (0.25, 1.0, 4.0, 8.0, 16.0, *[30.0] * 12)
 _RETRIES_WHILE_CLOSING = 3
 _RETRYABLE = (429, 502, 503, 504)  # the OTLP specification forbids retrying any other status
@@ -28,11 +34,6 @@ _HINTS = {
     4: "Check the address, the headers and the credentials, and that the tables or the experiment exist",
     5: "Look at the collector's log",
 }
-
-
-class _NoRedirects(HTTPRedirectHandler):
-    def redirect_request(self, *arguments: object, **keywords: object) -> None:
-        return None
 
 
 class _Failure(Exception):
@@ -70,8 +71,8 @@ class OtlpExporter:
         self._url, self._host, self._headers = url, address.netloc, headers
         self._drain_seconds = drain_seconds
         self._drained_by = 0.0
-        self._opener = build_opener(_NoRedirects, ProxyHandler({} if is_loopback(address.hostname) else None))
-        self._on_error: Callable[[str], object] | None = None
+        is_direct = is_loopback(address.hostname) or proxy_bypass(address.netloc)
+        self._proxy = None if is_direct else getproxies().get(address.scheme)
         self._lock = threading.Lock()
         self._waiting: deque[bytes] = deque()
         self._waiting_bytes = self._submitted = self._delivered = 0
@@ -108,9 +109,9 @@ class OtlpExporter:
             self._report(f"{missing:,} of {self._submitted:,} spans were not exported to {self._host}.")
 
     def _run(self) -> None:
-        closing = False
-        while not closing:
-            closing = self._closing.wait(_BATCH_DELAY_SECONDS)
+        is_last_round = False
+        while not is_last_round:
+            is_last_round = self._closing.wait(_BATCH_DELAY_SECONDS)
             while batch := self._take_batch():
                 try:
                     for body, count in self._otlp.requests(batch):
@@ -159,20 +160,38 @@ class OtlpExporter:
             return False
         return not self._abandoned.wait(due - time.monotonic())
 
+    @cached_property
+    def _transport(self) -> "httpx.HTTPTransport":
+        """Used without an `httpx.Client`, which would keep cookies and log the address with its query."""
+        import httpx
+
+        proxy = self._proxy if not self._proxy or "://" in self._proxy else f"http://{self._proxy}"
+        no_idle_connections = httpx.Limits(max_keepalive_connections=0)
+        return httpx.HTTPTransport(ssl.create_default_context(), proxy=proxy, limits=no_idle_connections)
+
     def _post(self, body: bytes) -> bytes:
-        request = Request(self._url, body, {**self._headers(), "Content-Type": "application/x-protobuf"})
+        import httpx
+
+        headers = httpx.Headers(
+            {name: value.strip(" ") for name, value in self._headers().items()}, "latin-1"
+        )
+        headers["Content-Type"] = "application/x-protobuf"
+        headers.setdefault("User-Agent", SERVICE_NAME)
+        request = httpx.Request("POST", self._url, content=body, headers=headers)
+        request.extensions["timeout"] = _TIMEOUT_SECONDS
         try:
-            with self._opener.open(request, timeout=_REQUEST_SECONDS) as reply:
-                receipt = bytes(reply.read(2**16))
-        except HTTPError as error:
-            error.close()
-            cause = f"it answered HTTP {error.code}. {_HINTS.get(error.code // 100, _HINTS[5])}"
-            wait = seconds_until(error.headers.get("Retry-After")) or 0
-            raise _Failure(cause, retry=error.code in _RETRYABLE, retry_after=wait) from None
-        except URLError as error:
-            raise _Failure(f"it could not be reached ({error.reason})", retry=True) from None
-        except (OSError, HTTPException) as error:
-            hung_up = isinstance(error, ConnectionError)
+            with closing(self._transport.handle_request(request)) as reply:
+                if not reply.is_success:
+                    code, wait = reply.status_code, seconds_until(reply.headers.get("Retry-After"))
+                    cause = f"it answered HTTP {code}. {_HINTS.get(code // 100, _HINTS[5])}"
+                    raise _Failure(cause, retry=code in _RETRYABLE, retry_after=wait or 0)
+                receipt = b""
+                with suppress(httpx.RemoteProtocolError):  # the spans were taken, even if the reply is cut short
+                    receipt = next(reply.iter_bytes(_MAX_REPLY_BYTES), b"")
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.WriteTimeout, httpx.ProxyError) as error:
+            raise _Failure(f"it could not be reached ({error})", retry=True) from None
+        except (httpx.NetworkError, httpx.ReadTimeout, httpx.RemoteProtocolError) as error:
+            hung_up = isinstance(error, httpx.NetworkError) or "Server disconnected" in str(error)
             raise _Failure(f"it gave no answer ({type(error).__name__})", retry=hung_up) from None
         if _WEB_PAGE.match(receipt):
             raise _Failure("it answered with a web page. Check the address and the credentials")
@@ -186,6 +205,5 @@ class OtlpExporter:
         self._report(f"Exporting spans to {self._host} failed: {cause}.")
 
     def _report(self, message: str) -> None:
-        if self._on_error is not None:
-            with suppress(Exception):
-                self._on_error(f"{message} The local trace tables are complete.")
+        with suppress(Exception):
+            self._on_error(f"{message} The local trace tables are complete.")

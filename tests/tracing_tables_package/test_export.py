@@ -1,4 +1,5 @@
 import email.utils
+import logging
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -18,6 +19,7 @@ from tracing_tables import OtlpExporter, TraceWriter, otlp, read_traces
 class Collector(BaseHTTPRequestHandler):
     def do_POST(self):
         self.server.bodies.append(self.rfile.read(int(self.headers["Content-Length"] or 0)))
+        self.server.requests.append((self.path, self.headers))
         self.server.may_answer.wait()
         code = self.server.statuses.pop(0) if self.server.statuses else 200
         if code == "hang up":
@@ -36,6 +38,7 @@ def collector():
     with ThreadingHTTPServer(("127.0.0.1", 0), Collector) as server:
         server.bodies, server.statuses, server.may_answer = [], [], threading.Event()
         server.reply, server.retry_after, server.busy_until = b"", "", 0
+        server.requests = []
         server.url = f"http://127.0.0.1:{server.server_port}/v1/traces"
         server.may_answer.set()
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -77,6 +80,25 @@ def test_a_collector_on_this_machine_is_not_reached_through_a_proxy(collector, s
     monkeypatch.setenv("no_proxy", "")
     assert not export(tmp_path, call(), collector.url)
     assert len(received(collector)) == 2
+
+
+@pytest.mark.parametrize("scheme", ["http://", ""])
+def test_any_other_collector_is_reached_through_the_proxy(collector, tmp_path, monkeypatch, scheme):
+    monkeypatch.setattr("tracing_tables.export.is_loopback", lambda host: False)
+    monkeypatch.setenv("http_proxy", f"{scheme}127.0.0.1:{collector.server_port}")
+    monkeypatch.setenv("no_proxy", "")
+    assert not export(tmp_path, call(), collector.url)
+    assert [path for path, _ in collector.requests] == [collector.url]  # only a proxy gets the whole address
+
+
+def test_no_password_is_taken_from_netrc_and_no_address_is_logged(collector, tmp_path, monkeypatch, caplog):
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password secret")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    caplog.set_level(logging.INFO)
+    assert not export(tmp_path, call(), f"{collector.url}?key=secret", lambda: {"content-type": "text/plain"})
+    ((_, headers),) = collector.requests
+    assert "Authorization" not in headers and headers.get_all("Content-Type") == ["application/x-protobuf"]
+    assert "secret" not in caplog.text
 
 
 def test_a_web_page_is_no_receipt(collector, tmp_path):
