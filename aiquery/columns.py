@@ -18,7 +18,7 @@ from aiquery import udfs
 from aiquery.datatypes import ddl_of_model
 from aiquery.errors import SetupError
 from aiquery.functions import SIGNATURES
-from aiquery.registration import active
+from aiquery.installation import installed_on
 
 ColumnOrName = Column | str
 
@@ -106,11 +106,13 @@ def ai_judge(
 
 
 def _call(function: str, options: dict[str, Any], *positional: Any) -> Column:
-    engine: Any = active(SparkSession.active()).engine
+    installation = installed_on(SparkSession.active())
+    if installation is None:
+        raise SetupError("aiquery is not registered in this session. Call aiquery.register(spark) first.")
     try:
         matched = SIGNATURES[function].match(positional, options.items())
         arguments = {p.name: _argument(p, value) for p, value in matched.items() if value is not None}
-        column: Column = engine.column(function, arguments)
+        column: Column = installation.engine.column(function, arguments)
     except udfs.UsageError as error:
         raise SetupError(str(error)) from None
     return column

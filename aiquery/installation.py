@@ -15,11 +15,11 @@ from aiquery.placement import executor_host
 from aiquery.recipe import Recipe
 from aiquery.runtime import interrupts
 from aiquery.runtime.runtime import Runtime
-from tracing_tables import expose_duckdb, expose_spark
+from tracing_tables import expose
 
 logger = logging.getLogger("aiquery")
 
-_SPARK_CHECK_SECONDS = 1.0
+_LEASE_CHECK_SECONDS = 1.0
 
 _lock = threading.RLock()
 _live: list["Installation"] = []
@@ -39,7 +39,8 @@ def install(connection: Any, recipe: Recipe, lease: Lease, takes_any_recipe: boo
         # A cursor of a registered database joins its runtime, so that one limit holds across threads.
         if earlier is None or earlier.is_cursor:
             for other in reversed(_live):
-                if (takes_any_recipe or other.recipe == recipe) and other.serves(connection):
+                suits = takes_any_recipe or other.recipe == recipe
+                if suits and other.engine.functions.are_shared_with(connection):
                     return Installation(connection, other.recipe, lease, other.runtime)
         return Installation(connection, recipe, lease)
 
@@ -52,33 +53,32 @@ class Installation:
     """The SQL functions on one connection, and the runtime behind them."""
 
     def __init__(self, connection: Any, recipe: Recipe, lease: Lease, runtime: Runtime | None = None) -> None:
-        kind = udfs.engine_kind(connection)
-        if kind is None:
+        engine = udfs.engine_for(connection)
+        if engine is None:
             raise SetupError(
                 f"register takes a DuckDB connection or a SparkSession, not {type(connection).__name__}."
             )
         self.connection = connection
-        self.engine_kind = kind
+        self.engine = engine
         self.recipe = recipe
         self.is_cursor = runtime is not None
-        on_executors = recipe.settings.placement == "executors"
-        if kind == "duckdb" and on_executors:
-            raise SetupError('placement="executors" is for Spark. Leave it out on DuckDB.')
-        if kind == "connect" and not on_executors:
-            raise SetupError(
-                'Spark Connect\'s workers cannot reach this process. Use placement="executors", with task_slots.'
-            )
-        executors = executor_host(recipe, connection, kind == "connect") if on_executors else None
+        settings = recipe.settings
+        options = udfs.Options(settings.prefix, lease, executor_host(recipe, engine), settings.relay_port)
+        require_extra(engine.name, *engine.modules)
 
         self.runtime = runtime or recipe.build()
         with contextlib.ExitStack() as undo:
-            undo.callback(
-                atexit.unregister, self.close
-            )  # last, so that an exit waits for another thread's close
+            # Undone last, so that an exit waits for another thread's close.
+            undo.callback(atexit.unregister, self.close)
             undo.callback(self._close_runtime)
-            self.engine = self._install(executors, lease)
-            undo.callback(self.engine.close)
-            self._expose_traces()
+            try:
+                engine.install(self.runtime, options)
+            except udfs.UsageError as error:
+                raise SetupError(str(error)) from None
+            undo.callback(engine.functions.close)
+            self._keep_while_open(lease)
+            if destination := settings.trace_destination:
+                expose(connection, engine.name, settings.warehouse, destination, f"{settings.prefix}ai_calls")
             interrupts.listen(self.cancel)
             undo.callback(interrupts.stop_listening, self.cancel)
             if multiprocessing.parent_process():  # its workers skip atexit
@@ -95,12 +95,11 @@ class Installation:
     def cancel(self) -> None:
         self.runtime.cancel()
         for other in self._sharing_the_runtime():
-            other.engine.cancel()
+            other.engine.functions.cancel()
 
     def begin_new_statements(self) -> None:
         for other in self._sharing_the_runtime():
-            if isinstance(other.engine, udfs.DuckDBEngine):
-                other.engine.split_transaction()
+            other.engine.functions.begin_new_statements()
 
     def close(self) -> None:
         with _lock:
@@ -117,44 +116,11 @@ class Installation:
         except AiQueryError as error:
             logger.warning("%s", error)
 
-    def serves(self, connection: Any) -> bool:
-        """Whether this is on another connection to the same DuckDB database."""
-        engine = self.engine
-        return (
-            isinstance(engine, udfs.DuckDBEngine)
-            and udfs.engine_kind(connection) == "duckdb"
-            and engine.shares_database_with(connection)
-        )
-
-    def _install(self, executors: Any, lease: Lease) -> udfs.Engine:
-        settings = self.recipe.settings
-        if self.engine_kind == "duckdb":
-            return udfs.DuckDBEngine(self.connection, self.runtime, settings.prefix, kept_while_open=lease)
-        require_extra("spark", "pandas")
-        try:
-            engine = udfs.spark_engine(
-                self.connection,
-                self.runtime,
-                settings.prefix,
-                executor_host=executors,
-                relay_port=settings.relay_port,
-            )
-        except udfs.UsageError as error:
-            raise SetupError(str(error)) from None
-
-        def keep_until_stopped(lease: Lease) -> None:
-            """PySpark tells nobody that a session has stopped."""
-            if not engine.is_stopped():
-                self.runtime.loop.loop.call_later(_SPARK_CHECK_SECONDS, keep_until_stopped, lease)
-
-        self.runtime.loop.call(keep_until_stopped, lease)
-        return engine
-
-    def _expose_traces(self) -> None:
-        settings = self.recipe.settings
-        if destination := settings.trace_destination:
-            expose = expose_duckdb if self.engine_kind == "duckdb" else expose_spark
-            expose(self.connection, settings.warehouse, destination, calls_view=f"{settings.prefix}ai_calls")
+    def _keep_while_open(self, lease: Lease) -> None:
+        """Holds the lease in a timer, for a connection that cannot hold it."""
+        if self.engine.functions.needs_keeping():
+            loop = self.runtime.loop
+            loop.post(lambda: loop.loop.call_later(_LEASE_CHECK_SECONDS, self._keep_while_open, lease))
 
     def _close_soon(self, lease: object) -> None:
         """Called wherever the lease is freed: on any thread, under any lock. So it waits for nothing."""

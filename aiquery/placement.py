@@ -1,17 +1,19 @@
-"""Builds runtimes: the one on the driver, or one for each of Spark's workers."""
+"""Checks the `placement` setting, and builds a runtime in each worker where it is "executors"."""
 
-import os
-import re
 import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from aiquery import forks
+from aiquery import forks, udfs
 from aiquery.errors import SetupError
 from aiquery.recipe import Recipe
 from aiquery.runtime.runtime import Runtime
 from aiquery.settings import ONLY_ON_THE_DRIVER
+
+_NOT_POSSIBLE = {
+    "executors": 'placement="executors" is for Spark. Leave it out on DuckDB.',
+    "driver": 'Spark Connect\'s workers cannot reach this process. Use placement="executors", with task_slots.',
+}
 
 # A reused Python worker keeps the runtime of the registration that it last served.
 _worker_runtimes: dict[str, Runtime] = {}
@@ -46,13 +48,18 @@ class ExecutorHost:
         return _worker_runtimes[self.namespace]
 
 
-def executor_host(recipe: Recipe, spark: Any, is_connect: bool) -> ExecutorHost:
+def executor_host(recipe: Recipe, engine: udfs.Engine) -> ExecutorHost | None:
+    """None if the calls are made in this process."""
     settings = recipe.settings
+    if settings.placement not in engine.placements:
+        raise SetupError(_NOT_POSSIBLE[settings.placement])
+    if settings.placement == "driver":
+        return None
     if settings.max_calls is not None or settings.max_tokens is not None:
         raise SetupError(
             f'A budget cannot hold with placement="executors". Bound the rows with LIMIT. Or: {ONLY_ON_THE_DRIVER}'
         )
-    slots = settings.task_slots or (None if is_connect else _task_slots(spark.sparkContext))
+    slots = settings.task_slots or engine.task_slots()
     if slots is None:
         raise SetupError(
             'placement="executors" gives each task a share of every limit. '
@@ -67,25 +74,3 @@ def executor_host(recipe: Recipe, spark: Any, is_connect: bool) -> ExecutorHost:
             f"{slots} task slots cannot share max_concurrency={min(limits)}. Raise it. Or: {ONLY_ON_THE_DRIVER}"
         )
     return ExecutorHost(recipe, slots)
-
-
-def _task_slots(context: Any) -> int | None:
-    """Known only where the cluster's size is fixed."""
-    conf = context.getConf()
-    if cluster := re.match(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)", context.master):
-        cores = int(cluster[1]) * int(cluster[2])
-    elif context.master.partition("[")[0] == "local":
-        cores = _local_cores(context.master)
-    elif conf.get("spark.dynamicAllocation.enabled", "false").lower() == "true" or context.master.startswith(
-        "spark:"
-    ):
-        cores = int(conf.get("spark.cores.max", "0"))
-    else:
-        cores = int(conf.get("spark.executor.instances", "0")) * int(conf.get("spark.executor.cores", "0"))
-    return int(cores // float(conf.get("spark.task.cpus", "1"))) or None
-
-
-def _local_cores(master: str) -> int:
-    threads = re.match(r"local(?:\[\s*(\d+|\*))?", master)
-    count = threads and threads[1]
-    return (os.cpu_count() or 1) if count == "*" else int(count or 1)

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from aiquery import evaluation, mapping, planner
-from aiquery.errors import SetupError
-from aiquery.installation import Installation, Lease, install, installed_on
+from aiquery.installation import Lease, install
 from aiquery.recipe import Approver, Recipe
 from aiquery.runtime.run_blocks import RunBlock
 from aiquery.settings import load_settings
@@ -43,13 +42,6 @@ def register(
     return Registration(connection, recipe, takes_any_recipe=bare)
 
 
-def active(connection: Any) -> Installation:
-    """What is registered on this connection or session."""
-    if installation := installed_on(connection):
-        return installation
-    raise SetupError("aiquery is not registered in this session. Call aiquery.register(spark) first.")
-
-
 class Registration:
     """The SQL functions on one connection, and the runtime behind them. Made by `aiquery.register`.
 
@@ -66,7 +58,7 @@ class Registration:
         self._lease = Lease()
         self._installation = installation = install(connection, recipe, self._lease, takes_any_recipe)
         self.connection = connection
-        self.engine_kind = installation.engine_kind
+        self.engine_kind = installation.engine.label
         self.engine = installation.engine
         self.runtime = installation.runtime
         self.recipe = installation.recipe
@@ -100,4 +92,6 @@ class Registration:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<aiquery on {self.engine_kind}, endpoints: {', '.join([*self.settings.endpoints, 'local'])}>"
+        return (
+            f"<aiquery on {self.engine.label}, endpoints: {', '.join([*self.settings.endpoints, 'local'])}>"
+        )

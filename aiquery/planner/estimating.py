@@ -4,6 +4,7 @@ import contextlib
 import math
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from aiquery import udfs
 from aiquery.errors import SetupError, excerpt, own_error
@@ -115,10 +116,11 @@ def _rehearse(session: Session, sql: str, params: Parameters) -> Estimate:
     )
 
 
-def _install(session: Session, tally: Tally) -> udfs.Engine:
-    if session.on_duckdb:
-        return udfs.DuckDBEngine(session.ai.connection, tally, "")
-    return udfs.spark_engine(session.ai.connection, tally, "")
+def _install(session: Session, tally: Tally) -> Any:
+    engine = udfs.engine_for(session.ai.connection)
+    assert engine
+    engine.install(tally, udfs.Options())
+    return engine.functions
 
 
 def _spark_plan_calls(session: Session, sql: str, params: Parameters) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aiquery.errors import excerpt
-from aiquery.planner import labels, purity, rewrite, steady, views
+from aiquery.planner import labels, rewrite, steady, views
 from aiquery.planner.blocks import subquery, with_names
 from aiquery.planner.calls import Calls
 from aiquery.planner.query import Query
@@ -57,8 +57,7 @@ def calls_with(session: Session, prefix: str) -> Calls:
     signatures = {
         (prefix + name).lower(): signature for name, signature in session.ai.runtime.signatures.items()
     }
-    on_spark = functools.partial(purity.is_pure_on_spark, session.ai.connection)
-    return Calls(signatures, purity.is_pure_on_duckdb if session.on_duckdb else functools.cache(on_spark))
+    return Calls(signatures, functools.cache(session.ai.engine.is_pure))
 
 
 @dataclass(frozen=True)

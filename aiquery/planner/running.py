@@ -3,14 +3,13 @@
 import contextlib
 import copy
 import functools
+from collections.abc import Iterator
 from typing import Any
 
-import duckdb
-
+from aiquery.errors import own_error
 from aiquery.planner import steady
 from aiquery.planner.blocks import subquery
 from aiquery.planner.planning import Explanation, Identity, Planner, calls_with, plan
-from aiquery.planner.results import Watch, watched
 from aiquery.planner.rules.window import ROWS_AHEAD
 from aiquery.planner.session import Session
 from aiquery.planner.statement import (
@@ -21,6 +20,8 @@ from aiquery.planner.statement import (
     with_named_parameters,
 )
 from aiquery.planner.syntax import Source, Unsure
+from aiquery.runtime.runtime import Runtime
+from aiquery.runtime.statements import Statement
 from aiquery.udfs import LABEL
 
 
@@ -41,8 +42,8 @@ def result(session: Session, sql: str, params: Parameters) -> Any:
 def _result(session: Session, sql: str, params: Parameters) -> Any:
     runtime = session.ai.runtime
     name = runtime.loop.call(runtime.statements.add_result, comparable_text(sql, params), session.block)
-    identity, watch = Identity(name), Watch(runtime, runtime.statements.result(name))
-    with watch.errors():
+    identity, guard = Identity(name), functools.partial(_own_errors, runtime, runtime.statements.result(name))
+    with guard():
         planned = plan(session, sql, params, identity)
         relation = _execute(session, planned, identity)
     may_limit = (
@@ -54,8 +55,8 @@ def _result(session: Session, sql: str, params: Parameters) -> Any:
         limit = functools.partial(
             _limit, session.kept_for(sql), statement.query.text, copy.copy(params), identity
         )
-        return watched(relation, watch, limit)
-    return watched(relation, watch)
+        return session.ai.engine.guarded(relation, guard, limit)
+    return session.ai.engine.guarded(relation, guard)
 
 
 def _execute(session: Session, planned: Explanation, identity: Identity) -> Any:
@@ -72,24 +73,34 @@ def _execute(session: Session, planned: Explanation, identity: Identity) -> Any:
     return relation.materialize() if steady.AT_ONCE_RULE in planned.rules else relation
 
 
+@contextlib.contextmanager
+def _own_errors(runtime: Runtime, statement: Statement) -> Iterator[None]:
+    """Raises our errors unwrapped. An execution that the engine gives up sends nothing more, and frees its samples."""
+    looks = statement.rows.looks
+    try:
+        yield
+    except BaseException as error:
+        if statement.rows.looks > looks:
+            runtime.loop.post(lambda: runtime.give_up(statement))
+        if (ours := own_error(error)) and ours is not error:
+            raise ours from None
+        raise
+
+
 def _limit(
-    session: Session, sql: str, params: Parameters, identity: Identity, ordinary: Any, n: int, offset: int
-) -> Any:
+    session: Session, sql: str, params: Parameters, identity: Identity, n: int, offset: int
+) -> tuple[Any, int] | None:
     """A larger limit, such as the one in `show`, keeps the sliding window."""
     if n + offset > ROWS_AHEAD:
-        return ordinary
-    with contextlib.suppress(duckdb.Error):  # a view may read a variable that is out of reach by now
-        whole, left_to_skip = f"SELECT * FROM {subquery(sql)}", 0
-        planned = plan(session, f"{whole} LIMIT {n:d} OFFSET {offset:d}", params, identity)
-        if offset and LABEL in planned.sql and not _has_unique_labels(session, sql, params):
-            # Rows that look alike are told apart by counting, so the skipped ones have to be counted too.
-            planned, left_to_skip = plan(session, f"{whole} LIMIT {n + offset:d}", params, identity), offset
-        if not {*planned.rules} & {steady.STORED_RULE, steady.AT_ONCE_RULE}:
-            limited = _execute(session, planned, identity)
-            if limited.columns == ordinary.columns:
-                # This limit tells our functions that rows are cut.
-                return limited.limit(n, left_to_skip).set_alias(ordinary.alias)
-    return ordinary
+        return None
+    whole, left_to_skip = f"SELECT * FROM {subquery(sql)}", 0
+    planned = plan(session, f"{whole} LIMIT {n:d} OFFSET {offset:d}", params, identity)
+    if offset and LABEL in planned.sql and not _has_unique_labels(session, sql, params):
+        # Rows that look alike are told apart by counting, so the skipped ones have to be counted too.
+        planned, left_to_skip = plan(session, f"{whole} LIMIT {n + offset:d}", params, identity), offset
+    if {*planned.rules} & {steady.STORED_RULE, steady.AT_ONCE_RULE}:
+        return None
+    return _execute(session, planned, identity), left_to_skip
 
 
 def _has_unique_labels(session: Session, sql: str, params: Parameters) -> bool:

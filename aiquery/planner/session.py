@@ -88,12 +88,10 @@ class Session:
         return result.fetchall()[0] if self.on_duckdb else result.first()
 
     def building(self, result: str) -> contextlib.AbstractContextManager[None]:
-        engine: Any = self.ai.engine
-        return contextlib.nullcontext() if self.on_duckdb else engine.building(result)
+        return self.ai.engine.functions.building(result)
 
     def only_binding(self) -> contextlib.AbstractContextManager[list[udfs.Usage]]:
-        engine = self.ai.engine
-        return engine.only_binding() if isinstance(engine, udfs.DuckDBEngine) else contextlib.nullcontext([])
+        return self.ai.engine.functions.only_binding()
 
 
 @contextlib.contextmanager

@@ -34,7 +34,9 @@ class TestCluster:
 
     def test_the_relay_is_encrypted_like_spark(self, cluster, server):
         cluster.run(REGISTER, endpoints=server.endpoints, settings={})
-        assert cluster.run("result = ai.engine._placement.address.uri").startswith("grpc+tls://127.0.0.1:")
+        assert cluster.run("result = ai.engine.functions._placement.address.uri").startswith(
+            "grpc+tls://127.0.0.1:"
+        )
 
     def test_a_killed_worker_repeats_no_call(self, cluster, server):
         server.delay = 0.05

@@ -192,7 +192,7 @@ def source(call):
 
 
 def test_the_relay_refuses_a_caller_without_the_secret(engine, server):
-    address = engine.ai.engine._placement.address
+    address = engine.ai.engine.functions._placement.address
     assert address.uri.startswith("grpc://127.0.0.1:")
     with flight.FlightClient(address.uri) as client, pytest.raises(flight.FlightUnauthenticatedError):
         client.list_actions()
@@ -208,7 +208,7 @@ def test_a_speculative_task_shares_the_calls_in_flight(engine, spark, server):
     """Spark speculates only onto another host, so the two attempts are played here as its workers would."""
 
     def attempt(number):
-        stream = RelayStream(engine.ai.engine._placement.address, usage, source(call))
+        stream = RelayStream(engine.ai.engine.functions._placement.address, usage, source(call))
         rows = pa.record_batch({"request": ["same"] * 100, "_place": range(100)})
         return pa.concat_arrays(list(pump(stream, [rows]))).to_pylist()
 

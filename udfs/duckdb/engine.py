@@ -1,175 +1,155 @@
-"""Installs a host's functions on a DuckDB connection."""
+"""A DuckDB connection as an `Engine`."""
 
 import contextlib
+import copy
+import functools
 import itertools
-import json
-import secrets
-import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
+import duckdb
 import pyarrow as pa
 
-from ..contract import LABEL, Binding, Host, Task, Usage
-from . import carriers, macros
-from .queries import Queries
-from .sites import Evaluation, Tokens
+from ..contract import Host
+from ..engine import Definition, Engine, Limit, Options, Parameters, Schema, WouldRun
+from ..results import Guard
+from . import results
+from .dialect import DUCKDB, UNSTEADY
+from .functions import DuckDBFunctions
+
+_RUN = compile("__connection.sql(__sql, params=__parameters)", "<ai.sql>", "eval")
+_ONLY_EXPLAINS = re.compile(r"\s*EXPLAIN\s+(SELECT|WITH|FROM|INSERT|CREATE|COPY)\b", re.IGNORECASE)
+# A definition in another schema would find other tables under the same names.
+_DEFINITIONS = """
+    WITH named AS (
+        SELECT database_name, schema_name, view_name AS name, sql, NULL AS parameters, NULL AS types
+        FROM duckdb_views() WHERE NOT internal
+        UNION ALL SELECT database_name, schema_name, table_name, NULL, NULL, NULL FROM duckdb_tables()
+        UNION ALL SELECT database_name, schema_name, function_name || '(', macro_definition, parameters,
+            parameter_types
+        FROM duckdb_functions() WHERE NOT internal AND macro_definition IS NOT NULL
+    )
+    SELECT lower(name), first(sql), first(parameters), first(types), first(schema_name) FROM named
+    WHERE database_name = 'temp' OR (database_name = current_database() AND schema_name = current_schema())
+    GROUP BY 1 HAVING count(*) = 1 AND first(sql) IS NOT NULL
+"""
 
 
-class DuckDBEngine:
-    """UDFs belong to the database, and macros to one connection. Nothing is written to its file."""
+class DuckDBEngine(Engine):
+    name = label = "duckdb"
+    dialect = DUCKDB
+    placements = ("driver",)
 
-    def __init__(self, connection: Any, host: Host, prefix: str, kept_while_open: object = None) -> None:
-        """The connection holds `kept_while_open` through its UDFs, which it frees when it is closed."""
-        # Not weakly: an Arrow reader goes on without the connection's object, and would call UDFs that are freed.
-        self._connection = connection
-        self._host = host
-        self._udf = f"__aiquery_{secrets.token_hex(4)}_"
-        self._carrier = carriers.Carrier(signature.plain_type for signature in host.signatures.values())
-        self._tokens = Tokens()
-        self._queries = Queries(prefix, self._udf)
-        self._planning: set[int] = set()
-        self._sites = itertools.count()
-        self._lock = threading.Lock()
-        self._ids: dict[str, int] = {}
-        self._usages: list[Usage] = []
-        self._bindings: dict[Usage, Binding] = {}
-        self._macros: list[str] = []
-        self._epoch = self._cancelled_before = 0
-        self._binding: dict[int, list[Usage]] = {}
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+        self._variables: dict[str, Any] = {}
 
-        self._udfs: dict[str, tuple[Callable[..., Any], str, str]] = {
-            "check": (self._check, "VARCHAR", "native"),
-            "usage": (self._usage_id, "INTEGER", "native"),
-            "per_row": (lambda text: self._bind(text).per_row, "BOOLEAN", "native"),
-            "shape": (lambda text: self._carrier.shape(self._bind(text).result_type), "VARCHAR", "native"),
-            # Only a type survives from binding to execution, so the site's number is a field's name.
-            "site": (lambda _: json.dumps({f"site{next(self._sites)}": "INT"}), "VARCHAR", "native"),
-            "token": (lambda rows: pa.array(self._tokens.take(len(rows))), "BIGINT", "arrow"),
-            "epoch": (lambda _: self._epoch, "BIGINT", "native"),
-            "each_row": (lambda values: values, "UBIGINT", "arrow"),
-            "meet": (self._meet, "VARCHAR", "native"),
-            "read_plan": (self._read_plan, "UBIGINT", "native"),
-            "submit": (self._submit, "BLOB", "arrow"),
-            "collect": (self._collect, self._carrier.sql, "arrow"),
-        }
-        for name, (function, result, kind) in self._udfs.items():
-            connection.create_function(
-                self._udf + name,
-                _untyped(function, kept_while_open),
-                None,
-                result,
-                type=kind,
-                null_handling="special",
-                # DuckDB runs any other UDF once for a vector of constants.
-                side_effects=name == "each_row",
-            )
-        connection.execute(macros.PLACEHOLDER.format(udf=self._udf))
-        for signature in host.signatures.values():
-            for name, body in macros.macro_bodies(signature, prefix, self._udf).items():
-                self._macros.append(name)
-                connection.execute(f'CREATE OR REPLACE TEMP MACRO "{name}"{body}')
-        connection.execute(macros.NULL_OF.format(udf=self._udf))
+    def install(self, host: Host, options: Options) -> None:
+        self.functions = DuckDBFunctions(self.connection, host, options)
 
-    def shares_database_with(self, connection: Any) -> bool:
-        query = "SELECT 1 FROM duckdb_functions() WHERE function_name = ?"
-        return bool(connection.execute(query, [self._udf + "submit"]).fetchall())
+    def run(self, sql: str, parameters: Parameters = None) -> Any:
+        ours = {"__connection": self.connection, "__sql": sql, "__parameters": parameters}
+        # Under EXPLAIN, the optimizer would send a call on constants.
+        with self.functions.only_binding() if _ONLY_EXPLAINS.match(sql) else contextlib.nullcontext():
+            # DuckDB finds `FROM frame` among the variables of whoever calls it, and that should be our user.
+            return eval(_RUN, {}, self._variables | ours)
+
+    def schema(self, sql: str, parameters: Parameters = None) -> Schema:
+        # A PIVOT that has to find its columns is several statements, of which DuckDB runs the first at once.
+        parsed = self.connection.extract_statements(sql) if "pivot" in sql.lower() else []
+        if any(statement.type.name == "MULTI" for statement in parsed):
+            raise WouldRun("DuckDB cannot bind it without running it")
+        with self.functions.only_binding():
+            relation = self.run(sql, parameters)
+        return Schema(relation.columns, list(map(str, relation.types)))
+
+    def check_syntax(self, sql: str) -> None:
+        self.connection.extract_statements(sql)
+
+    def split_script(self, sql: str) -> list[str]:
+        import sqlglot
+
+        try:
+            tokens = sqlglot.tokenize(sql, "duckdb") if ";" in sql else []
+        except sqlglot.errors.SqlglotError:
+            return [sql]
+        groups = itertools.groupby(tokens, lambda token: token.token_type == sqlglot.TokenType.SEMICOLON)
+        statements = [list(group) for is_semicolon, group in groups if not is_semicolon]
+        return [sql[own[0].start : own[-1].end + 1] for own in statements] if len(statements) > 1 else [sql]
+
+    def is_pure(self, function: str) -> bool:
+        return function in _pure_functions()
+
+    def definitions(self) -> dict[str, Definition]:
+        return {name: Definition(*rest) for name, *rest in self.run(_DEFINITIONS).fetchall()}
+
+    def with_callers_variables(self) -> Self:
+        caller = sys._getframe(2)
+        return self._with({**caller.f_globals, **caller.f_locals})
+
+    def with_variables_in(self, sql: str) -> Self:
+        words = set(re.findall(r"\w+", sql.lower()))
+        return self._with({name: value for name, value in self._variables.items() if name.lower() in words})
+
+    def _with(self, variables: dict[str, Any]) -> Self:
+        engine = copy.copy(self)
+        engine._variables = variables
+        return engine
+
+    def has_unsteady_views(self) -> bool:
+        views = self.run("SELECT sql FROM duckdb_views() WHERE NOT internal").fetchall()
+        return any(UNSTEADY.search(sql) for (sql,) in views)
+
+    def store_unsteady_variables(self, sql: str) -> None:
+        for name, value in self.with_variables_in(sql)._variables.items():
+            if type(value) is duckdb.DuckDBPyRelation and UNSTEADY.search(value.sql_query()):
+                with self.functions.only_binding() as calls:
+                    try:
+                        self.schema(f"FROM {DUCKDB.quote(name)}")
+                    except duckdb.Error:  # so the query does not read it, and only has the same word
+                        continue
+                if not calls:
+                    self.store(value, name)
+
+    def store(self, result: Any, name: str | None = None) -> Any:
+        stored = result.materialize()
+        if name:
+            self._variables[name] = stored
+        return stored
+
+    def guarded(self, result: Any, guard: Guard, limit: Limit | None = None) -> Any:
+        return results.guarded(result, guard, limit)
+
+    def from_arrow(self, table: pa.Table) -> Any:
+        return self.connection.from_arrow(table)
+
+    def to_arrow(self, result: Any) -> pa.Table:
+        return result.to_arrow_table()
+
+    def to_duckdb(self, result: Any) -> Any:
+        return result
+
+    def drain(self, result: Any) -> None:
+        for _ in result.to_arrow_reader(2048):
+            pass
 
     @contextlib.contextmanager
-    def only_binding(self) -> Iterator[list[Usage]]:
-        """Lists the calls that this thread binds. They give NULL: DuckDB evaluates some constants while it binds."""
-        thread = threading.get_ident()
-        with contextlib.ExitStack() as stack:
-            if thread not in self._binding:
-                stack.callback(self._binding.pop, thread)
-            yield self._binding.setdefault(thread, [])
-
-    def cancel(self) -> None:
-        self.split_transaction()
-        self._cancelled_before = self._epoch
-
-    def split_transaction(self) -> None:
-        """The queries that begin from now on are a new statement, even in a transaction that is open."""
-        self._epoch += 1
-
-    def close(self) -> None:
-        import duckdb
-
-        with contextlib.suppress(duckdb.Error):  # the connection may be closed already
-            for name in [*self._macros, self._udf + "null_of"]:
-                self._connection.execute(f'DROP MACRO IF EXISTS temp."{name}"')
-            for name in self._udfs:
-                self._connection.remove_function(self._udf + name)
-
-    def _check(self, function: str, varying: str) -> str:
-        if varying:
-            raise self._host.signatures[function].not_constant(varying.split(",")[0])
-        return '"INT"'
-
-    def _usage_id(self, text: str) -> int:
-        with self._lock:
-            if text not in self._ids:
-                function, constants, columns = json.loads(text)
-                self._ids[text] = len(self._usages)
-                self._usages.append(Usage(function, json.dumps(constants), tuple(filter(None, columns))))
-            return self._ids[text]
-
-    def _bind(self, text: str) -> Binding:
-        usage = self._usages[self._usage_id(text)]
-        self._binding.get(threading.get_ident(), []).append(usage)
-        binding = self._bindings[usage] = self._host.bind(usage)
-        return binding
-
-    def _meet(self, query: int, text: str | None, usage_id: int, site: str) -> str | None:
-        """Returns the query's text if its plan is needed, which DuckDB then gives to `_read_plan`."""
-        usage = self._usages[usage_id]
-        if text is None or self._only_binds() or not self._bindings[usage].per_row:
-            return None
-        sites = self._queries.begin(query, text).sites(usage, self._bindings[usage].call, self._host)
-        if not sites.meet(site):
-            return None
-        self._planning.add(threading.get_ident())
-        return text
-
-    def _read_plan(self, query: int, plan: str | None) -> int:
-        if plan is not None:
-            self._planning.discard(threading.get_ident())
-            self._queries[query].read_plan(plan)
-        return query
-
-    def _only_binds(self) -> bool:
-        thread = threading.get_ident()
-        return thread in self._binding or thread in self._planning
-
-    def _submit(self, usages: Any, statements: Any, rows: Any, evaluations: Any) -> pa.Array:
-        usage, statement = self._usages[usages[0].as_py()], statements[0].as_py()
-        fields = evaluations[0].as_py()
-        # Without a query, it is a table function's argument, which is read again when the query runs.
-        if self._only_binds() or (fields and fields["query"] == macros.NO_QUERY):
-            return pa.nulls(len(rows), pa.binary())
-        execution = self._udf + statement
-        if macros.epoch_of(statement) < self._cancelled_before:
-            self._host.cancel(execution)
-        arguments, tokens = rows.combine_chunks().flatten()
-        batch = pa.RecordBatch.from_struct_array(arguments).select(usage.columns)
-        if not self._bindings[usage].per_row:
-            return pa.array(self._host.submit(usage, Task(execution), batch, False), pa.binary())
-        evaluation, query = Evaluation(**fields), self._queries[fields["query"]]
-        sites = query.sites(usage, self._bindings[usage].call, self._host)
-        return sites.submit(usage, query.task(execution, LABEL in usage.columns), evaluation, batch, tokens)
-
-    def _collect(self, usages: Any, statements: Any, tickets: Any) -> pa.Array:
-        usage, statement = self._usages[usages[0].as_py()], statements[0].as_py()
-        if self._only_binds():
-            return self._carrier.carry(pa.nulls(len(tickets), pa.string()))
-        return self._carrier.carry(self._host.collect(usage, self._udf + statement, tickets.to_pylist()))
+    def temporary_view(self, name: str, table: pa.Table, needed: Sequence[str]) -> Iterator[None]:
+        self.connection.register(name, table)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(duckdb.Error):  # a failed transaction refuses this too
+                self.connection.unregister(name)
 
 
-def _untyped(function: Callable[..., Any], kept: object) -> Callable[..., Any]:
-    """Hide the annotations, from which DuckDB would infer parameter types: ours take any."""
-
-    def udf(*arguments: Any) -> Any:
-        return function(*arguments)
-
-    udf.__dict__["kept"] = kept
-    return udf
+@functools.cache
+def _pure_functions() -> frozenset[str]:
+    with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
+        rows = connection.execute(
+            "SELECT function_name FROM duckdb_functions() GROUP BY ALL "
+            "HAVING bool_and(function_type = 'scalar' AND stability <> 'VOLATILE')"
+        ).fetchall()
+    return frozenset(name for (name,) in rows)

@@ -7,6 +7,8 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 
+import duckdb
+
 from ..contract import LABEL, Host, Signature, Task, Usage
 from . import written
 from .sites import Sites
@@ -70,8 +72,6 @@ class Query:
 
     @functools.cached_property
     def _has_parameters(self) -> bool:
-        import duckdb
-
         data = self._text.encode()
         starts = (data[start : start + 2] for start, _ in duckdb.tokenize(self._text))
         return any(re.match(rb"\?|\$\w", start) for start in starts)

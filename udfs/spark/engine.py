@@ -1,160 +1,156 @@
-"""Installs a host's functions in a Spark session."""
+"""A Spark session as an `Engine`."""
 
 import contextlib
 import json
+import logging
 import os
-import secrets
-import sys
+import re
 import threading
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import pyarrow as pa
+from pyspark.logger import PySparkLogger
 from pyspark.sql import Column, functions
+from pyspark.sql.pandas.types import from_arrow_schema
 
-from ..contract import Binding, Host, Usage, UsageError
-from ..engines import engine_kind
-from .analyzer import Analyzer, latest_execution
-from .calls import Calls
-from .functions import plain_udf, typed_udf
-from .relay import Relay
-from .worker import OnDriver, OnExecutors
+from ..contract import Host, Usage, UsageError
+from ..engine import Engine, Limit, Options, Parameters, Schema
+from ..results import Guard
+from . import results
+from .dialect import SPARK
+from .functions import ConnectFunctions, SparkFunctions
 
-# With Spark's defaults, a worker goes on for thousands of rows after a LIMIT is met or its job is
-# cancelled, because its output sits in buffers and no write fails.
-_PROMPT_STOP = {
-    "spark.sql.execution.pandas.udf.buffer.size": "4",
-    "spark.sql.execution.arrow.pythonUDF.columnarInput.enabled": "false",
-}
-_ENCRYPTION = (
-    "spark.network.crypto.enabled",
-    "spark.ssl.rpc.enabled",
-    "spark.authenticate.enableSaslEncryption",
-)
+_BUILT_IN = "org.apache.spark.sql.catalyst.expressions."
+# Spark's catalog does not tell these from its ordinary functions.
+_IMPURE = re.compile("explode|inline|json_tuple|window|grouping|input_file|monotonic|reflect|java_")
 
 
-class SparkEngine:
-    def __init__(
-        self,
-        spark: Any,
-        host: Host,
-        prefix: str,
-        executor_host: Callable[[Path], Host] | None,
-        relay_port: int,
-    ) -> None:
-        self._spark = spark
-        self._host = host
-        self._prefix = prefix
-        self._undo = contextlib.ExitStack()
-        self._relay: Relay | None = None
-        self._calls: Calls | None = None
-        try:
-            self._placement = OnExecutors(executor_host) if executor_host else self._start_relay(relay_port)
-            self._install(prefix)
-        except BaseException:
-            self.close()
-            raise
-        for key, value in _PROMPT_STOP.items():
-            # A managed service may refuse a setting. Its workers then stop later, and nothing else changes.
-            with contextlib.suppress(Exception):
-                before = spark.conf.get(key, None)
-                spark.conf.set(key, value)
-                self._undo.callback(self._restore, key, before)
+class SparkEngine(Engine):
+    name = label = "spark"
+    dialect = SPARK
+    placements: tuple[str, ...] = ("driver", "executors")
+    modules = ("pandas",)
+    functions: SparkFunctions
+
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+
+    def install(self, host: Host, options: Options) -> None:
+        self.functions = SparkFunctions(self.connection, host, options)
+
+    def task_slots(self) -> int | None:
+        master, conf = self.connection.sparkContext.master, self.connection.sparkContext.getConf()
+        is_dynamic = conf.get("spark.dynamicAllocation.enabled", "false").lower() == "true"
+        if cluster := re.match(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)", master):
+            cores = int(cluster[1]) * int(cluster[2])
+        elif local := re.match(r"local(?:$|\[\s*(\d+|\*)?)", master):
+            cores = (os.cpu_count() or 1) if local[1] == "*" else int(local[1] or 1)
+        elif is_dynamic or master.startswith("spark:"):
+            cores = int(conf.get("spark.cores.max", "0"))
+        else:
+            cores = int(conf.get("spark.executor.instances", "0")) * int(
+                conf.get("spark.executor.cores", "0")
+            )
+        return int(cores // float(conf.get("spark.task.cpus", "1"))) or None
 
     def column(self, function: str, arguments: Mapping[str, Any]) -> Column:
-        """A call as a Column. Constants are plain Python values, and the other arguments Columns."""
-        signature = self._host.signatures[function]
-        matched = signature.match((), arguments.items())
+        """It goes through the analyzer, which knows the columns, and not only their names."""
+        signature = self.functions.host.signatures[function]
+        given = {
+            p: _literal(v) if p.constant else v for p, v in signature.match((), arguments.items()).items()
+        }
+        ordered = (given.get(parameter, functions.lit(None)) for parameter in signature.parameters)
+        return functions.call_function(self.functions.prefix + function, *ordered)
+
+    def run(self, sql: str, parameters: Parameters = None) -> Any:
+        with _unlogged():
+            return self.connection.sql(sql, args=parameters)
+
+    def schema(self, sql: str, parameters: Parameters = None) -> Schema:
+        with _unlogged():
+            fields = self.run(sql, parameters).schema.fields
+        return Schema([f.name for f in fields], [f.dataType.simpleString() for f in fields])
+
+    def is_pure(self, function: str) -> bool:
+        catalog = self.connection.catalog
+        if _IMPURE.search(function) or not function.isidentifier() or not catalog.functionExists(function):
+            return False
+        kind = catalog.getFunction(function).className or ""
+        return kind.startswith(_BUILT_IN) and ".aggregate." not in kind
+
+    def plan_calls(self, sql: str, parameters: Parameters, functions: Collection[str]) -> bool:
+        (plan,) = self.run(f"EXPLAIN FORMATTED {sql}", parameters).first()
+        return bool(re.search(rf"\b({'|'.join(functions)})\(", plan))
+
+    def guarded(self, result: Any, guard: Guard, limit: Limit | None = None) -> Any:
+        return results.guarded(result, guard)
+
+    def from_arrow(self, table: pa.Table) -> Any:
+        # Spark Connect does not read an empty table's schema.
+        return self.connection.createDataFrame(table, None if len(table) else from_arrow_schema(table.schema))
+
+    def to_arrow(self, result: Any) -> pa.Table:
+        return result.toArrow()
+
+    def to_duckdb(self, result: Any) -> Any:
+        import duckdb
+
+        return duckdb.connect().from_arrow(result.toArrow()) if result.columns else None
+
+    def drain(self, result: Any) -> None:
+        results.numbered_columns(result).write.format("noop").mode("append").save()
+
+    @contextlib.contextmanager
+    def temporary_view(self, name: str, table: pa.Table, needed: Sequence[str]) -> Iterator[None]:
+        self.from_arrow(table.select(needed)).createOrReplaceTempView(name)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(Exception):  # the session may be stopped, which must not hide why
+                self.connection.catalog.dropTempView(name)
+
+
+class ConnectEngine(SparkEngine):
+    """The driver is in another process, so neither its JVM nor a relay is within reach."""
+
+    label = "connect"
+    placements = ("executors",)
+
+    def install(self, host: Host, options: Options) -> None:
+        self.functions = ConnectFunctions(self.connection, host, options)
+
+    def task_slots(self) -> None:
+        return None
+
+    def column(self, function: str, arguments: Mapping[str, Any]) -> Column:
+        matched = self.functions.host.signatures[function].match((), arguments.items())
         constants = {p.name: value for p, value in matched.items() if p.constant}
         columns = {p.name: value for p, value in matched.items() if not p.constant}
-        if engine_kind(self._spark) == "spark":  # the analyzer knows the columns, and not only their names
-            given = columns | {name: _literal(value) for name, value in constants.items()}
-            ordered = (given.get(parameter.name, functions.lit(None)) for parameter in signature.parameters)
-            return functions.call_function(self._prefix + function, *ordered)
         for name, value in constants.items():
             if isinstance(value, Column):
                 raise UsageError(f"On Spark Connect, pass '{name}' of {function} as a plain Python value.")
         row = functions.struct(*(value.alias(name) for name, value in columns.items()))
-        udf, _ = self._udf(Usage(function, json.dumps(constants), tuple(columns)), repr(row), in_view=False)
+        usage = Usage(function, json.dumps(constants), tuple(columns))
+        udf, _ = self.functions.udf(usage, repr(row), in_view=False)
         call: Column = udf(row)
         return call
-
-    def building(self, result: str) -> contextlib.AbstractContextManager[None]:
-        """The calls that this thread analyses meanwhile belong to this result, those in views too."""
-        return self._calls.building(result) if self._calls else contextlib.nullcontext()
-
-    def cancel(self) -> None:
-        # A signal may arrive while this thread is in the middle of a call to the JVM.
-        thread = threading.Thread(target=self._cancel, name="aiquery-cancel", daemon=True)
-        thread.start()
-        thread.join(5)
-
-    def _cancel(self) -> None:
-        with contextlib.suppress(Exception):  # the session may be stopped already
-            if self._relay:
-                self._relay.cancelled_up_to = latest_execution(self._spark)
-            elif engine_kind(self._spark) == "connect":
-                self._spark.interruptAll()
-            else:
-                self._spark.sparkContext.cancelAllJobs()
-
-    def is_stopped(self) -> bool:
-        """It asks neither the JVM nor a server."""
-        if engine_kind(self._spark) == "connect":
-            return bool(self._spark.is_stopped)
-        return self._spark.sparkContext._jsc is None
-
-    def close(self) -> None:
-        with contextlib.suppress(Exception):  # the session may be stopped already
-            self._undo.close()
-
-    def _install(self, prefix: str) -> None:
-        signatures = {prefix + name: signature for name, signature in self._host.signatures.items()}
-        if isinstance(self._placement, OnExecutors) and engine_kind(self._spark) == "connect":
-            for name, signature in signatures.items():
-                self._spark.udf.register(name, plain_udf(self._placement, signature))
-        else:
-            self._use_this_python()
-            analyzer = Analyzer(self._spark, self._udf, self._calls)
-            for name, signature in signatures.items():
-                analyzer.register(name, signature)
-        for name in signatures:
-            self._undo.callback(self._spark.sql, f"DROP TEMPORARY FUNCTION IF EXISTS `{name}`")
-
-    def _use_this_python(self) -> None:
-        """Local workers would start whichever `python3` is on the PATH, which may lack our packages."""
-        context = self._spark.sparkContext
-        if context.master.startswith("local") and "PYSPARK_PYTHON" not in os.environ:
-            self._undo.callback(setattr, context, "pythonExec", context.pythonExec)
-            context.pythonExec = sys.executable
-
-    def _udf(self, usage: Usage, columns: str, in_view: bool) -> tuple[Any, Binding]:
-        """No two are equal, or Spark's cache would take one for another. But it has to recognise a view."""
-        binding = self._host.bind(usage)
-        site = "" if in_view and self._calls else f"{columns} {secrets.token_hex(8)}"
-        return typed_udf(self._placement, usage, binding, site), binding
-
-    def _start_relay(self, port: int) -> OnDriver:
-        conf = self._spark.sparkContext.getConf()
-        advertise = conf.get("spark.driver.host")
-        # In local mode the workers are on this machine, so nothing else needs to reach the relay.
-        if self._spark.sparkContext.master.partition("[")[0] == "local":
-            bind = advertise = "127.0.0.1"
-        else:
-            bind = conf.get("spark.driver.bindAddress", advertise)
-        encrypted = any(conf.get(key, "false").lower() == "true" for key in _ENCRYPTION)
-        calls = self._calls = Calls(self._spark)
-        self._undo.callback(calls.close)
-        relay = self._relay = Relay(self._host, calls, bind, advertise, port, encrypted)
-        self._undo.callback(relay.close)
-        return OnDriver(relay.address)
-
-    def _restore(self, key: str, value: str | None) -> None:
-        if value is None:
-            self._spark.conf.unset(key)
-        else:
-            self._spark.conf.set(key, value)
 
 
 def _literal(value: Any) -> Column:
     return functions.lit(json.dumps(value) if isinstance(value, dict) else value)
+
+
+@contextlib.contextmanager
+def _unlogged() -> Iterator[None]:
+    """PySpark logs each refusal with its stack trace, ahead of the error, and even one that a plan avoids."""
+    logger, thread = PySparkLogger.getLogger("SQLQueryContextLogger"), threading.get_ident()
+
+    def from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(from_elsewhere)
+    try:
+        yield
+    finally:
+        logger.removeFilter(from_elsewhere)
