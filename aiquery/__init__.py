@@ -21,7 +21,7 @@ from aiquery.errors import (
 )
 
 if TYPE_CHECKING:
-    from aiquery.protocols.base import ToolCall
+    from aiquery.protocols.messages import ToolCall
     from aiquery.registration import Registration, register
     from aiquery.settings import Endpoint, Settings
 
@@ -47,7 +47,7 @@ _MODULE_OF = {
     "Settings": "settings",
     "Registration": "registration",
     "register": "registration",
-    "ToolCall": "protocols.base",
+    "ToolCall": "protocols.messages",
 }
 
 

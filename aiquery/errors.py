@@ -46,31 +46,37 @@ class JournalError(AiQueryError):
 # How a request ends without an answer. These stay inside the package.
 
 
-class NotTaken(RowError):
-    """The server did not take the request, so sending it again is safe."""
+class RequestError(RowError):
+    """A request failed. Its `status` is None if no reply came."""
 
-    def __init__(self, message: str, *, status: int | None = None, retry_after: float | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        status: int | None = None,
+        *,
+        retry_after: float | None = None,
+        timed_out: bool = False,
+    ) -> None:
         super().__init__(message)
         self.status = status
-        """None for a failed connect."""
         self.retry_after = retry_after
-
-
-class OutcomeUnknown(RowError):
-    """The server may have run the request, or may still be running it."""
-
-    def __init__(self, message: str, *, status: int | None = None, timed_out: bool = False) -> None:
-        super().__init__(message)
-        self.status = status
         self.timed_out = timed_out
 
 
-class Refused(RowError):
-    """The server will not do this request."""
+class TransientError(RequestError):
+    """Another attempt may succeed."""
 
-    def __init__(self, message: str, *, status: int) -> None:
-        super().__init__(message)
-        self.status = status
+
+class NotTaken(TransientError):
+    """The server did not take the request, so sending it again is safe."""
+
+
+class OutcomeUnknown(TransientError):
+    """The server may have run the request, or may still be running it."""
+
+
+class Refused(RequestError):
+    """The server will not do this request."""
 
 
 class Unauthorized(SetupError):
@@ -114,6 +120,11 @@ def excerpt(text: object, length: int = 200) -> str:
     start = " ".join(str(text)[: 4 * length].split())
     start = "".join(character if character.isprintable() else "?" for character in start)
     return start if len(start) <= length else start[:length] + "..."
+
+
+def sentence(text: object) -> str:
+    """The text with one full stop at its end, so that another sentence can follow."""
+    return str(text).rstrip(".") + "."
 
 
 def own_error(error: BaseException) -> AiQueryError | None:

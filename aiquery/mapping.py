@@ -2,21 +2,19 @@
 
 import hashlib
 import json
-from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from aiquery import udfs
 from aiquery.errors import SetupError, excerpt
+from aiquery.runtime.stream import with_answers
 
 if TYPE_CHECKING:
     from aiquery.registration import Registration
 
 _ROWS_A_BATCH = 2048
-_MOST_WAITING_BYTES = 128 * 2**20
 
 
 def map_rows(
@@ -55,42 +53,13 @@ def map_rows(
 
     def answered() -> Iterator[pa.RecordBatch]:
         is_labelled = binding.per_row and bool(statements.open_block or statements.result(name).is_pinned)
-        waiting = _Waiting(ai.runtime.open_stream(usage, udfs.Task(f"map {name}", name, reading="once")))
-        batches = (_arguments(waiting.hold(batch), columns, is_labelled) for batch in _slices(reader))
-        with closing(udfs.pump(waiting, batches)) as results:
-            for answers in results:
-                while len(answers):
-                    rows = waiting.take(len(answers))
-                    yield pa.record_batch([*rows.columns, answers[: len(rows)]], schema=schema)
-                    answers = answers[len(rows) :]
+        stream = ai.runtime.open_stream(usage, udfs.Task(f"map {name}", name, reading="once"))
+        for rows, answers in with_answers(
+            stream, _slices(reader), lambda rows: _arguments(rows, columns, is_labelled)
+        ):
+            yield pa.record_batch([*rows.columns, answers], schema=schema)
 
     return pa.RecordBatchReader.from_batches(schema, answered())
-
-
-class _Waiting:
-    """A stream that holds the rows whose answers are owed, and takes no more once they fill the memory."""
-
-    def __init__(self, stream: udfs.Stream) -> None:
-        self._stream = stream
-        self._batches: deque[pa.RecordBatch] = deque()
-        self._full = False
-        self.close = stream.close
-
-    def hold(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        self._batches.append(batch)
-        return batch
-
-    def take(self, most: int) -> pa.RecordBatch:
-        first = self._batches.popleft()
-        if most < len(first):
-            self._batches.appendleft(first[most:])
-        return first[:most]
-
-    def exchange(self, rows: pa.RecordBatch | None, last: bool) -> tuple[pa.Array, int]:
-        results, room = self._stream.exchange(rows, last or self._full)
-        # The newest batch may be unsent. With no other, nothing is owed, and waiting would never end.
-        self._full = len(self._batches) > 2 and sum(b.nbytes for b in self._batches) > _MOST_WAITING_BYTES
-        return results, 0 if self._full else room
 
 
 def _reader(data: Any) -> pa.RecordBatchReader:

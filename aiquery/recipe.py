@@ -5,9 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from aiquery.agents.conversation import Agents
+from aiquery.agents.python_tools import python_tools
+from aiquery.agents.toolbox import Approver
 from aiquery.functions import SIGNATURES, make_operation
-from aiquery.functions.tools import Approver, Toolbox
 from aiquery.runtime.runtime import Runtime
+from aiquery.runtime.services import Services
 from aiquery.settings import Settings
 
 __all__ = ["Approver", "Recipe"]
@@ -22,8 +25,7 @@ class Recipe:
     approver: Approver | None = None
 
     def build(self, shares: int = 1, namespace: str | None = None) -> Runtime:
-        toolbox = Toolbox(self.settings, self.tools, self.approver)
-        operations = functools.partial(make_operation, self.settings, toolbox)
-        runtime = Runtime(self.settings, SIGNATURES, operations, shares=shares, namespace=namespace)
-        runtime.on_close.append(toolbox.close)
-        return runtime
+        functions = python_tools(self.tools)  # a mistake shows before anything is started
+        services = Services(self.settings, shares)
+        agents = Agents(services, functions, self.approver)
+        return Runtime(services, SIGNATURES, functools.partial(make_operation, agents), namespace)

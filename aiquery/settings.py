@@ -28,9 +28,6 @@ from tracing_tables import Destination
 CONFIG_FILE = Path("aiquery.toml")
 ONLY_ON_THE_DRIVER = 'Use placement="driver" (the default) on classic Spark, or DuckDB.'
 
-ProtocolName = Literal[
-    "chat", "completions", "embeddings", "responses", "supervisor", "invocations", "dataframe"
-]
 Kind = Literal["model", "agent"]
 Mode = Literal["sync", "stream", "background"]
 
@@ -96,8 +93,8 @@ class Endpoint(SignIn):
 
     url: Url | None = Field(default=None, repr=False)
     """The base address. The protocol's path is appended, unless the address already ends in it."""
-    protocol: ProtocolName | None = None
-    """The wire format. Required with `url`."""
+    protocol: str | None = None
+    """The name of the wire format. Required with `url`."""
     kind: Kind | None = None
     """An agent gets a call for every row and is never retried blindly. A model's equal calls are shared."""
     model: str | None = None

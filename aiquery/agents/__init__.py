@@ -1,5 +1,4 @@
-"""The agent loop, its tools, and its HTTP server.
+"""The agent loop, its tools and their approvals.
 
-ai_query('supervisor/...') or server -> loop -> dialects -> the model's endpoint
-                                             -> tool -> python_tools, mcp_tools, sub_agents
+Agents.converse -> own_loop, remote_loop -> loop -> tool -> python_tools, mcp_tools, sub_agents
 """

@@ -8,7 +8,7 @@ from typing import Any
 from aiquery.errors import RowError, excerpt
 from aiquery.jsontext import Json, json_text
 from aiquery.protocols import reading
-from aiquery.protocols.base import ToolCall
+from aiquery.protocols.messages import ToolCall
 
 _ITEM_FIELDS = ("type", "id", "status", "phase")
 _LOST = "Error: the tool's result is missing from the conversation."

@@ -8,14 +8,13 @@ from typing import Any, cast
 import httpx2
 from mcp.client.streamable_http import streamable_http_client
 
-from aiquery.endpoints.credentials import Credentials, redact
 from aiquery.errors import AiQueryError, NotTaken, SetupError, Unauthorized, excerpt
+from aiquery.http.auth import Credentials, renewed
+from aiquery.http.redaction import redact
+from aiquery.http.transport import CONNECT_SECONDS, IDLE_SECONDS
 from aiquery.settings import Settings
-from tracing_tables import is_loopback
+from tracing_tables import is_loopback, seconds_until
 
-# Servers drop idle connections after a few seconds, and a call on a dropped one has an unknown outcome.
-_IDLE_SECONDS = 1.0
-_CONNECT_SECONDS = 10.0
 _GOODBYE_SECONDS = 2.0
 
 
@@ -40,9 +39,9 @@ async def transport(url: str, credentials: Credentials, settings: Settings) -> A
         auth=_Signing(credentials),
         headers={"Accept-Encoding": "identity"},  # so that the bytes which we count are the reply's
         event_hooks={"request": [limit_goodbye], "response": [limit_reply]},
-        timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
+        timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
         limits=httpx2.Limits(
-            max_connections=None, max_keepalive_connections=None, keepalive_expiry=_IDLE_SECONDS
+            max_connections=None, max_keepalive_connections=None, keepalive_expiry=IDLE_SECONDS
         ),
         trust_env=not is_loopback(httpx2.URL(url).host),
     )
@@ -115,11 +114,12 @@ class _Signing(httpx2.Auth):
             headers = await self._credentials.headers()
             request.headers.update(headers)
             response = yield request
-            if response.status_code in (401, 403) and not sign_in_url(await _message(response, headers)):
-                await self._credentials.refresh(headers)
-                if (fresh := await self._credentials.headers()) != headers:
-                    request.headers.update(headers := fresh)
-                    response = yield request
+            is_refused = response.status_code in (401, 403) and not sign_in_url(
+                await _message(response, headers)
+            )
+            if is_refused and (fresh := await renewed(self._credentials, headers)):
+                request.headers.update(headers := fresh)
+                response = yield request
             if response.status_code >= 400 and request.method == "POST":
                 _raise_if_not_taken(response, await _message(response, headers))
         except (SetupError, NotTaken) as error:
@@ -128,11 +128,11 @@ class _Signing(httpx2.Auth):
 
 def _raise_if_not_taken(response: httpx2.Response, message: str) -> None:
     """The library reads every other status itself."""
-    status, wait = response.status_code, response.headers.get("Retry-After", "")
+    status = response.status_code
     if status in (401, 403) or (status < 500 and sign_in_url(message)):
         raise Unauthorized(f"The credentials were refused. {message}")
     if status in (429, 503):
-        raise NotTaken(message, status=status, retry_after=float(wait) if wait.isdecimal() else None)
+        raise NotTaken(message, status, retry_after=seconds_until(response.headers.get("Retry-After")))
 
 
 async def _message(response: httpx2.Response, headers: Mapping[str, str]) -> str:

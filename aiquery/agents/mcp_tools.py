@@ -7,15 +7,15 @@ from urllib.parse import quote
 import mcp.types
 import orjson
 
-from aiquery.agents.mcp_session import Session
+from aiquery.agents.mcp_connection import McpConnection
 from aiquery.agents.tool import Tool, ToolFailure, declaration, read_arguments, time_limit
-from aiquery.endpoints.credentials import Declared
+from aiquery.agents.toolbox import Toolbox
 from aiquery.endpoints.workspace import NOT_CONFIGURED
 from aiquery.errors import SetupError, excerpt
-from aiquery.functions.tools import Toolbox
+from aiquery.http.auth import Declared
 from aiquery.jsontext import Json, json_text
 from aiquery.protocols.supervisor import Hosted
-from aiquery.runtime.job import Job, Services
+from aiquery.runtime.job import Job
 from aiquery.settings import McpServer
 
 _WORKSPACE_PATHS = {"uc_connection": "external", "uc_function": "functions", "genie_space": "genie"}
@@ -24,34 +24,36 @@ _FIRST_POLL_SECONDS = 0.2
 _LONGEST_POLL_SECONDS = 5.0
 
 
-async def mcp_tools(services: Services, toolbox: Toolbox, source: Hosted) -> list[Tool]:
-    if source[:2] not in toolbox.sessions:
-        server = await _server(services, source)
-        credentials = Declared(server, services.catalog.workspace if server.auth else None)
-        toolbox.sessions[source[:2]] = Session(source.key, server, credentials, services)
-    session = toolbox.sessions[source[:2]]
-    listed = await session.list_tools()
+async def mcp_tools(toolbox: Toolbox, source: Hosted) -> list[Tool]:
+    if source[:2] not in toolbox.connections:
+        server = await _server(toolbox, source)
+        credentials = Declared(server, toolbox.services.client.catalog.workspace if server.auth else None)
+        toolbox.connections[source[:2]] = McpConnection(source.key, server, credentials, toolbox.services)
+    connection = toolbox.connections[source[:2]]
+    listed = await connection.list_tools()
 
     async def call(name: str, arguments: Json) -> str:
-        return await _text(session, await session.call(name, arguments))
+        return await _text(connection, await connection.call(name, arguments))
 
     if source.type == "uc_connection":
-        return [_tool(session, tool, call, source.key) for tool in listed]
+        return [_tool(connection, tool, call, source.key) for tool in listed]
     if source.type == "uc_function":
         name = source.key.replace(".", "__").lower()
         # The server shortens a long name. It then lists that function alone.
-        return [_tool(session, listed[0] if len(listed) == 1 else _find(listed, name, source), call)]
+        return [_tool(connection, listed[0] if len(listed) == 1 else _find(listed, name, source), call)]
 
     asking, polling = (
         _find(listed, f"{name}_{source.key}", source) for name in ("query_space", "poll_response")
     )
     return [
-        _tool(session, asking, lambda name, arguments: _ask_genie(session, name, polling.name, arguments))
+        _tool(
+            connection, asking, lambda name, arguments: _ask_genie(connection, name, polling.name, arguments)
+        )
     ]
 
 
-async def _server(services: Services, source: Hosted) -> McpServer:
-    declared, workspace = services.settings.mcp_servers, services.catalog.workspace
+async def _server(toolbox: Toolbox, source: Hosted) -> McpServer:
+    declared, workspace = toolbox.settings.mcp_servers, toolbox.services.client.catalog.workspace
     if source.type == "uc_connection" and source.key in declared:
         return declared[source.key]
     if not workspace.is_configured:
@@ -75,14 +77,14 @@ def _find(listed: list[mcp.types.Tool], name: str, source: Hosted) -> mcp.types.
 
 
 def _tool(
-    session: Session,
+    connection: McpConnection,
     listed: mcp.types.Tool,
     call: Callable[[str, Json], Awaitable[str]],
     server_label: str | None = None,
 ) -> Tool:
     async def run(job: Job, step: str, arguments: str) -> str:
         given = read_arguments(arguments)
-        async with session.slots:
+        async with connection.slots:
             job.check_wanted()
             async with time_limit(job):
                 return await call(listed.name, given)
@@ -90,11 +92,11 @@ def _tool(
     return Tool(declaration(listed.name, listed.description, listed.input_schema), run, server_label)
 
 
-async def _ask_genie(session: Session, asking: str, polling: str, arguments: Json) -> str:
+async def _ask_genie(connection: McpConnection, asking: str, polling: str, arguments: Json) -> str:
     """We poll, and not the model, for which each poll would be a paid turn."""
-    result, delay = await session.call(asking, arguments), _FIRST_POLL_SECONDS
+    result, delay = await connection.call(asking, arguments), _FIRST_POLL_SECONDS
     while True:
-        text = await _text(session, result)
+        text = await _text(connection, result)
         state = result.structured_content if isinstance(result.structured_content, dict) else _object(text)
         if state.get("status") in _GENIE_FAILURES:
             raise ToolFailure(f"Genie ended as {state['status']}: {text}")
@@ -103,7 +105,7 @@ async def _ask_genie(session: Session, asking: str, polling: str, arguments: Jso
         await asyncio.sleep(delay)
         delay = min(1.5 * delay, _LONGEST_POLL_SECONDS)
         ids = {"conversation_id": state["conversationId"], "message_id": state["messageId"]}
-        result = await session.call(polling, ids)
+        result = await connection.call(polling, ids)
 
 
 def _object(text: str) -> Json:
@@ -114,12 +116,12 @@ def _object(text: str) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-async def _text(session: Session, result: mcp.types.CallToolResult) -> str:
+async def _text(connection: McpConnection, result: mcp.types.CallToolResult) -> str:
     text = "\n".join(map(_part_text, result.content))
     if not text and result.structured_content is not None:
         text = json_text(result.structured_content)
     if result.is_error:
-        raise ToolFailure(await session.redacted(text) or "the tool failed, and gave no reason.")
+        raise ToolFailure(await connection.redacted(text) or "the tool failed, and gave no reason.")
     return text
 
 

@@ -5,7 +5,7 @@ import concurrent.futures
 import contextvars
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
 import pydantic
@@ -18,7 +18,15 @@ from aiquery.runtime.job import Job
 from aiquery.settings import describe
 
 
-def python_tool(function: Callable[..., Any]) -> Tool:
+def python_tools(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool]:
+    tools: dict[str, Tool] = {}
+    for tool in map(_python_tool, functions):
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise SetupError(f"Two tools are named {tool.name}. Rename one.")
+    return tools
+
+
+def _python_tool(function: Callable[..., Any]) -> Tool:
     name = getattr(function, "__name__", "")
     if not callable(function) or not FUNCTION_NAME.fullmatch(name):
         raise SetupError(

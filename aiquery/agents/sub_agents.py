@@ -3,15 +3,14 @@
 from urllib.parse import quote
 
 from aiquery.agents.tool import Tool, ToolFailure, declaration, read_arguments
+from aiquery.agents.toolbox import Toolbox
 from aiquery.errors import RowError, SetupError, excerpt
-from aiquery.functions.answers import answer_text, require_messages
-from aiquery.functions.dialogue import converse
-from aiquery.functions.requests import user_message
-from aiquery.functions.tools import Toolbox
-from aiquery.protocols.base import Request
+from aiquery.protocols.messages import Request
+from aiquery.protocols.reading import answer_text
 from aiquery.protocols.supervisor import Hosted
-from aiquery.runtime.job import Job, Services
-from aiquery.runtime.operation import Paused
+from aiquery.protocols.writing import user_message
+from aiquery.runtime.job import Job
+from aiquery.runtime.outcome import Paused
 
 _PARAMETERS = {
     "type": "object",
@@ -21,9 +20,9 @@ _PARAMETERS = {
 }
 
 
-async def sub_agent(services: Services, toolbox: Toolbox, source: Hosted) -> Tool:
-    target = await services.catalog.resolve(await _endpoint_name(services, source))
-    require_messages(target, f"The tool {source}")
+async def sub_agent(toolbox: Toolbox, source: Hosted) -> Tool:
+    target = await toolbox.services.client.catalog.resolve(await _endpoint_name(toolbox, source))
+    target.require_messages(f"The tool {source}")
 
     async def run(job: Job, step: str, arguments: str) -> str:
         text = read_arguments(arguments).get("request")
@@ -31,7 +30,7 @@ async def sub_agent(services: Services, toolbox: Toolbox, source: Hosted) -> Too
             raise ToolFailure("bad arguments: `request` must be a string.")
         with job.span(target.name, "AGENT", text) as span:
             try:
-                reply = await converse(job, toolbox, target, Request([user_message(text)]), step)
+                reply = await toolbox.converse(job, target, Request([user_message(text)]), step)
             except Paused:
                 raise ToolFailure("the agent stopped to wait for an approval, which nobody gave.") from None
             span.reply = None if reply.agent_trace else reply  # its own spans have the tokens
@@ -40,18 +39,20 @@ async def sub_agent(services: Services, toolbox: Toolbox, source: Hosted) -> Too
 
     def can_rejoin(job: Job, step: str) -> bool:
         """The id of a durable or background run is in the journal, and no later turn was sent."""
-        return job.recall(f"{step}/0/id/{job.failures}") is not None and job.recall(f"{step}/0") is None
+        return job.steps.server_id(f"{step}/0") is not None and job.steps.recall(f"{step}/0") is None
 
     return Tool(declaration(source.key, None, _PARAMETERS), run, can_rejoin=can_rejoin)
 
 
-async def _endpoint_name(services: Services, source: Hosted) -> str:
-    if source.key in services.settings.endpoints:
+async def _endpoint_name(toolbox: Toolbox, source: Hosted) -> str:
+    if source.key in toolbox.settings.endpoints:
         return source.key
     if source.type == "app":
         return f"apps/{source.key}"
     try:
-        found = await services.catalog.describe("/api/2.1/knowledge-assistants/" + quote(source.key, safe=""))
+        found = await toolbox.services.client.catalog.describe(
+            "/api/2.1/knowledge-assistants/" + quote(source.key, safe="")
+        )
     except RowError as error:
         raise SetupError(f"Cannot look up the knowledge assistant '{excerpt(source.key)}'. {error}") from None
     if not found.get("endpoint_name"):

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import orjson
 
+from aiquery.agents.approvals import UsedUp
 from aiquery.errors import (
     Abandoned,
     BudgetError,
@@ -20,8 +21,7 @@ from aiquery.errors import (
     excerpt,
 )
 from aiquery.jsontext import Json
-from aiquery.protocols.base import ToolCall
-from aiquery.runtime.approvals import UsedUp
+from aiquery.protocols.messages import ToolCall
 from aiquery.runtime.job import Job
 
 T = TypeVar("T")
@@ -94,13 +94,9 @@ async def run_once(job: Job, step: str, tool: Tool, call: ToolCall) -> ToolCall:
     return dataclasses.replace(call, output=await job.once(step, output))
 
 
-def rejected(call: ToolCall) -> ToolCall:
-    return dataclasses.replace(call, output="The user rejected this tool call, so it did not run.")
-
-
 def has_begun(job: Job, step: str) -> bool:
     """Then it is too late to decide on the call."""
-    return bool(job.recall(f"{step}/begun/{_start(job, step)}"))
+    return bool(job.steps.recall(f"{step}/begun/{_start(job, step)}"))
 
 
 def already_ran(what: str) -> UsedUp:
@@ -121,7 +117,7 @@ async def side_by_side(work: Iterable[Awaitable[T]]) -> list[T]:
 
 @contextlib.asynccontextmanager
 async def time_limit(job: Job) -> AsyncIterator[None]:
-    seconds = job.services.settings.tool_timeout
+    seconds = job.settings.tool_timeout
     try:
         async with asyncio.timeout(seconds) as timeout:
             yield
@@ -137,21 +133,21 @@ async def _unless_begun(job: Job, step: str, tool: Tool, arguments: str) -> str:
     start = _start(job, step)
     if has_begun(job, step) and not tool.can_rejoin(job, step):
         raise ToolFailure(f"the run was interrupted, and the result is lost. {MAY_HAVE_RUN}")
-    await job.note(f"{step}/begun/{start}", True)
+    await job.steps.note(f"{step}/begun/{start}", True)
     try:
         return await tool.run(job, step, arguments)
     except _NOT_FOR_THE_MODEL:
         if tool.is_hosted:
-            await job.note(f"{step}/not taken/{start}", True)
+            await job.steps.note(f"{step}/not taken/{start}", True)
         raise
 
 
 def _start(job: Job, step: str) -> int:
-    return next(start for start in itertools.count() if not job.recall(f"{step}/not taken/{start}"))
+    return next(start for start in itertools.count() if not job.steps.recall(f"{step}/not taken/{start}"))
 
 
 def _bounded(job: Job, text: str) -> str:
-    limit = job.services.settings.max_tool_output_chars
+    limit = job.settings.max_tool_output_chars
     if len(text) > limit:
         text = f"{text[:limit]}\n[The output was cut: these are the first {limit} of {len(text)} characters.]"
     return text.encode(errors="replace").decode()  # JSON cannot carry a lone surrogate

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from aiquery.cli.session import ConfigOption, registered
-from aiquery.errors import RowError, SetupError, excerpt
+from aiquery.errors import RowError, SetupError, TransientError, excerpt
 
 if TYPE_CHECKING:
     from aiquery.endpoints.target import Target
@@ -34,7 +34,7 @@ def check(
         called = target.loop_over or target
         _show("endpoint", name)
         _show("address", called.shown_url)
-        _show("protocol", f"{target.protocol_name} ({target.mode})")
+        _show("protocol", f"{target.protocol.name} ({target.mode})")
         _show("kind", target.kind)
         if target.model:
             _show("model", target.model)
@@ -43,7 +43,7 @@ def check(
         finally:
             _show("sign-in", called.credentials.description)
 
-        takes_features = target.protocol_name == "dataframe"
+        takes_features = target.protocol.takes == "features"
         if ask is not None:
             _call(ai, name, _features(ask) if takes_features else ask)
         elif called.kind == "model" and not takes_features:
@@ -80,11 +80,11 @@ def _call(ai: "Registration", name: str, request: Any) -> None:
 
 def _knock(ai: "Registration", target: "Target") -> None:
     """A GET starts nothing, and a server that takes calls at this address answers it with 405."""
-    from aiquery.errors import NotTaken, OutcomeUnknown, Refused
+    from aiquery.errors import Refused
 
     try:
-        ai.runtime.wait(ai.runtime.services.transport.get_json(target.url, target.credentials))
-    except (NotTaken, OutcomeUnknown) as error:
+        ai.runtime.wait(ai.runtime.services.client.catalog.get_json(target.url, target.credentials))
+    except TransientError as error:
         raise SetupError(
             f"{str(error).rstrip('.')}. Check the endpoint's url, and that its server is running."
         ) from None

@@ -1,22 +1,28 @@
 """Resolves the names that SQL uses."""
 
-import asyncio
+import contextlib
 import dataclasses
-from collections.abc import Awaitable, Callable
 from typing import Any, TypeGuard
 from urllib.parse import quote
 
-from aiquery.endpoints.busy import patiently
-from aiquery.endpoints.credentials import Declared
+from yarl import URL
+
 from aiquery.endpoints.local import LocalModel
 from aiquery.endpoints.target import Target, call_url, default_kind
 from aiquery.endpoints.workspace import NOT_CONFIGURED, Workspace
 from aiquery.errors import Refused, RowError, SetupError, Unauthorized, excerpt
-from aiquery.jsontext import json_text
-from aiquery.settings import Endpoint, Kind, Mode, ProtocolName, Settings
+from aiquery.http.auth import Credentials, Declared, signed
+from aiquery.http.retrying import backing_off, retrying
+from aiquery.http.transport import Transport
+from aiquery.jsontext import decode, json_text
+from aiquery.protocols import failures
+from aiquery.protocols.table import PROTOCOLS
+from aiquery.settings import Endpoint, Kind, Mode, Settings
+from aiquery.sharing import SharedLookUps
 
+_GET_SECONDS = 30
 _DURABLE_APPS = "apps/agent-bricks-"
-_SERVING_TASKS: dict[str | None, tuple[ProtocolName, Kind]] = {
+_SERVING_TASKS: dict[str | None, tuple[str, Kind]] = {
     "agent/v1/responses": ("responses", "agent"),
     "agent/v2/responses": ("responses", "agent"),
     "agent/v1/chat": ("chat", "agent"),
@@ -31,28 +37,38 @@ _SERVING_TASKS: dict[str | None, tuple[ProtocolName, Kind]] = {
 class Catalog:
     """Lives on the runtime's event loop. A name is looked up once; a failed look-up is not kept."""
 
-    def __init__(self, settings: Settings, get_json: Callable[[str, Workspace], Awaitable[Any]]) -> None:
+    def __init__(self, settings: Settings, transport: Transport) -> None:
+        for name, declared in settings.endpoints.items():
+            if declared.protocol not in (None, *PROTOCOLS):
+                raise SetupError(
+                    f"Bad settings: endpoints.{name}.protocol: must be one of {', '.join(PROTOCOLS)}."
+                )
         self.workspace = Workspace(settings)
         self.resolved: dict[str, Target] = {}
         self._settings = settings
-        self._get_json = get_json
+        self._transport = transport
         self._local = LocalModel(settings)
-        self._look_ups: dict[str, asyncio.Future[Target]] = {}
+        self._targets = SharedLookUps[Target]()
 
     async def resolve(self, name: str) -> Target:
-        """Those who ask together share one look-up, and its failure."""
-        if name not in self.resolved:
-            look_up = self._look_ups.get(name)
-            if look_up is None or (look_up.done() and look_up.exception()):
-                declared = self._settings.endpoints.get(name) or Endpoint()
-                look_up = self._look_ups[name] = asyncio.ensure_future(self._find(name, declared))
-            self.resolved[name] = await asyncio.shield(look_up)
+        self.resolved[name] = await self._targets.get(lambda: self._find(name), name)
         return self.resolved[name]
 
+    async def get_json(self, url: str, credentials: Credentials) -> Any:
+        """One GET that is no part of a call."""
+        address = URL(url, encoded=True)
+        response = await signed(
+            credentials,
+            lambda headers: self._transport.open(address, None, headers, _GET_SECONDS, failures.of_status),
+        )
+        with contextlib.closing(response):
+            return decode(await response.read())
+
     async def describe(self, path: str) -> dict[str, Any]:
-        """GET an object from the workspace's API."""
-        url = await self.workspace.host() + path
-        found = await patiently(lambda: self._get_json(url, self.workspace), self._settings)
+        """GET an object from the workspace's API, which may be busy."""
+        url, settings = await self.workspace.host() + path, self._settings
+        recover = backing_off(settings.retry_delay, settings.max_attempts, settings.timeout)
+        found = await retrying(lambda: self.get_json(url, self.workspace), recover)
         if not isinstance(found, dict):
             raise RowError(f"Its reply is not an object: {excerpt(json_text(found))}")
         return found
@@ -60,16 +76,17 @@ class Catalog:
     def close(self) -> None:
         self._local.close()
 
-    async def _find(self, name: str, declared: Endpoint) -> Target:
+    async def _find(self, name: str) -> Target:
+        declared = self._settings.endpoints.get(name) or Endpoint()
         if declared.url and declared.protocol:
-            credentials = Declared(declared, self.workspace if declared.auth else None)
-            kind = default_kind(declared.protocol, declared.model)
+            protocol = PROTOCOLS[declared.protocol]
+            url, kind = call_url(declared.url, protocol), default_kind(protocol, declared.model)
             return Target(
                 name,
-                call_url(declared.url, declared.protocol),
-                declared.protocol,
+                url,
+                protocol,
                 kind,
-                credentials,
+                Declared(declared, self.workspace if declared.auth else None),
                 declared,
             )
         if name == "local":
@@ -97,15 +114,15 @@ class Catalog:
             ) from None
 
     def _loop(self, name: str, model: Target) -> Target:
-        if model.protocol_name not in ("chat", "responses"):
+        if model.protocol.dialect is None:
             raise SetupError(
-                f"'{name}' needs a chat or responses model, but '{model.name}' speaks {model.protocol_name}."
+                f"'{name}' needs a chat or responses model, but '{model.name}' speaks {model.protocol.name}."
             )
         prices = Endpoint(input_price=model.settings.input_price, output_price=model.settings.output_price)
         return dataclasses.replace(
             model,
             name=name,
-            protocol_name="supervisor",
+            protocol=PROTOCOLS["supervisor"],
             kind="agent",
             settings=prices,
             loop_over=model,
@@ -120,9 +137,11 @@ class Catalog:
             raise SetupError(f"The app '{app}' is {compute['state']}. Start it.")
         if not _is_address(url) or not url.startswith(("https://", (await self.workspace.host())[:7])):
             raise SetupError(f"The app '{app}' has no secure address yet. Deploy and start it.")
-        protocol = declared.protocol or ("invocations" if name.startswith(_DURABLE_APPS) else "responses")
+        protocol = PROTOCOLS[
+            declared.protocol or ("invocations" if name.startswith(_DURABLE_APPS) else "responses")
+        ]
         # Apps cut a request after about two minutes. A stream can be taken up again where it was cut.
-        mode: Mode | None = "stream" if protocol in ("invocations", "responses") else None
+        mode: Mode | None = "stream" if protocol.name in ("invocations", "responses") else None
         credentials = Declared(declared, self.workspace)
         return Target(
             name, call_url(url, protocol), protocol, "agent", credentials, declared, default_mode=mode
@@ -130,19 +149,20 @@ class Catalog:
 
     async def _served(self, name: str, declared: Endpoint) -> Target:
         host, credentials = await self.workspace.host(), Declared(declared, self.workspace)
-        if name.startswith("system.ai.") or declared.protocol == "supervisor":
-            protocol = declared.protocol or "chat"
+        protocol = PROTOCOLS[declared.protocol or "chat"]
+        if name.startswith("system.ai.") or protocol.hosts_tools:
             url = call_url(host + "/ai-gateway/mlflow/v1", protocol)
-            kind: Kind = "agent" if protocol == "supervisor" else "model"
+            kind: Kind = "agent" if protocol.hosts_tools else "model"
             return Target(name, url, protocol, kind, credentials, declared, model=name)
         if declared.protocol:
-            protocol, kind = declared.protocol, default_kind(declared.protocol, declared.model)
+            kind = default_kind(protocol, declared.model)
         else:
-            protocol, kind = await self._task(name)
+            spoken, kind = await self._task(name)
+            protocol = PROTOCOLS[spoken]
         url = f"{host}/serving-endpoints/{quote(name, safe='')}/invocations"
         return Target(name, url, protocol, kind, credentials, declared)
 
-    async def _task(self, name: str) -> tuple[ProtocolName, Kind]:
+    async def _task(self, name: str) -> tuple[str, Kind]:
         declare = f'Declare its protocol, as in endpoints={{"{excerpt(name)}": {{"protocol": "responses"}}}}.'
         try:
             task = (await self.describe("/api/2.0/serving-endpoints/" + quote(name, safe=""))).get("task")

@@ -6,7 +6,11 @@ from typing import Any
 
 from aiquery.endpoints.embedded import DEFAULT_MODEL, EmbeddedModel
 from aiquery.endpoints.target import Target, call_url
+from aiquery.protocols.table import PROTOCOLS
 from aiquery.settings import Endpoint, Settings
+from aiquery.sharing import SharedLookUps
+
+_CHAT = PROTOCOLS["chat"]
 
 
 class LocalModel:
@@ -20,13 +24,13 @@ class LocalModel:
         }
         given = {name: value for name, value in options.items() if value is not None}
         self._model = EmbeddedModel(self._name, show_progress=settings.progress, **given)
-        self._starting: asyncio.Future[tuple[str, str]] | None = None
+        self._started = SharedLookUps[tuple[str, str]]()
 
     def target(self, declared: Endpoint) -> Target:
         # The port differs each time, so a call's key gets the model's name in place of an address.
         url = f"embedded:{self._name}"
         return Target(
-            "local", url, "chat", "model", self, declared, start=self._address, slots=self._model.slots
+            "local", url, _CHAT, "model", self, declared, start=self._address, slots=self._model.slots
         )
 
     async def headers(self) -> Mapping[str, str]:
@@ -39,10 +43,7 @@ class LocalModel:
         self._model.close()
 
     async def _address(self) -> str:
-        return call_url((await self._start())[0], "chat")
+        return call_url((await self._start())[0], _CHAT)
 
     async def _start(self) -> tuple[str, str]:
-        """Rows that wait together share one start. After a failure, the next statement tries again."""
-        if self._starting is None or (self._starting.done() and self._starting.exception()):
-            self._starting = asyncio.ensure_future(asyncio.to_thread(self._model.start))
-        return await asyncio.shield(self._starting)
+        return await self._started.get(lambda: asyncio.to_thread(self._model.start))

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from aiquery.endpoints.credentials import CREDENTIAL_NAME, Credentials
 from aiquery.errors import SetupError
-from aiquery.protocols import PROTOCOLS
+from aiquery.http.auth import Credentials
+from aiquery.http.redaction import CREDENTIAL_NAME
 from aiquery.protocols.base import Protocol
-from aiquery.settings import Endpoint, Kind, Mode, ProtocolName
+from aiquery.settings import Endpoint, Kind, Mode
 
 
 @dataclass(eq=False)
@@ -20,7 +20,7 @@ class Target:
     name: str
     url: str = field(repr=False)
     """Where calls are posted."""
-    protocol_name: ProtocolName
+    protocol: Protocol = field(repr=False)
     kind: Kind
     credentials: Credentials = field(repr=False)
     settings: Endpoint
@@ -35,24 +35,25 @@ class Target:
     """For `supervisor/<endpoint>`, the model that our own agent loop calls."""
 
     def __post_init__(self) -> None:
-        self.protocol: Protocol = PROTOCOLS[self.protocol_name]
         self.kind = self.settings.kind or self.kind
         self.model = self.settings.model or self.model
         self.mode: Mode = self.settings.mode or self.default_mode or self.protocol.modes[0]
         self.runs_once = self.kind == "agent" and not self.settings.idempotent
         """Whether a request with an unknown outcome must not be sent again."""
+        self.batches = self.protocol.takes != "messages"
+        """Whether one request carries many rows."""
         routing = sorted(
             (name.lower(), value.get_secret_value())
             for name, value in self.settings.headers.items()
             if not CREDENTIAL_NAME.search(name)
         )
         self.identity = hashlib.sha256(
-            json.dumps([self.name, self.protocol_name, self.url, self.model, routing]).encode()
+            json.dumps([self.name, self.protocol.name, self.url, self.model, routing]).encode()
         ).hexdigest()[:32]
         """What a call's key knows of the endpoint. A header may choose the agent, but a new key changes nothing."""
         if self.mode not in self.protocol.modes:
             raise SetupError(
-                f"Endpoint '{self.name}': the {self.protocol_name} protocol has no mode '{self.mode}'. "
+                f"Endpoint '{self.name}': the {self.protocol.name} protocol has no mode '{self.mode}'. "
                 f"Use {' or '.join(self.protocol.modes)}."
             )
 
@@ -61,6 +62,12 @@ class Target:
         """A query string may hold a key."""
         return self.url.partition("?")[0]
 
+    def require_messages(self, user: str) -> None:
+        if self.protocol.takes != "messages":
+            raise SetupError(
+                f"{user} needs a language model or an agent, but '{self.name}' speaks {self.protocol.name}."
+            )
+
     def cost(self, input_tokens: int | None, output_tokens: int | None) -> float | None:
         prices = self.settings.input_price, self.settings.output_price
         if prices == (None, None) or (input_tokens, output_tokens) == (None, None):
@@ -68,14 +75,13 @@ class Target:
         return ((input_tokens or 0) * (prices[0] or 0) + (output_tokens or 0) * (prices[1] or 0)) / 1e6
 
 
-def call_url(base: str, protocol: ProtocolName) -> str:
+def call_url(base: str, protocol: Protocol) -> str:
     """`/invocations` is where MLflow serves every protocol, so an address that ends in it is whole."""
     parts = urlsplit(base)
-    path, suffix = parts.path.rstrip("/"), PROTOCOLS[protocol].path
-    whole = path.endswith((suffix, "/invocations"))
-    return parts._replace(path=path if whole else path + suffix, fragment="").geturl()
+    path = parts.path.rstrip("/")
+    whole = path.endswith((protocol.path, "/invocations"))
+    return parts._replace(path=path if whole else path + protocol.path, fragment="").geturl()
 
 
-def default_kind(protocol: ProtocolName, model: str | None) -> Kind:
-    is_model = protocol in ("embeddings", "completions", "dataframe") or (protocol == "chat" and model)
-    return "model" if is_model else "agent"
+def default_kind(protocol: Protocol, model: str | None) -> Kind:
+    return protocol.kind or ("model" if model else "agent")

@@ -8,9 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from aiquery.endpoints.busy import patiently
 from aiquery.errors import NotTaken, SetupError, excerpt, require_extra
+from aiquery.http.retrying import backing_off, retrying
 from aiquery.settings import Settings
+from aiquery.sharing import SharedLookUps
+from tracing_tables import seconds_until
 
 NOT_CONFIGURED = "Set DATABRICKS_HOST and its credentials, or databricks_profile."
 # The SDK caches a token and renews it well before it expires. Asking it may block, so we ask rarely.
@@ -26,7 +28,7 @@ class Workspace:
         self._config: Any = None
         self._headers: Mapping[str, str] = {}
         self._asked_at = -float("inf")
-        self._signing_in: asyncio.Future[bool] | None = None
+        self._signing_in = SharedLookUps[bool](keeps_results=False)
         self.description = "Databricks sign-in"
 
     @property
@@ -64,12 +66,12 @@ class Workspace:
 
     async def _share_sign_in(self, anew: bool) -> bool:
         """Rows that wait together share one sign-in, and its failure. Returns whether it made a new Config."""
-        if self._signing_in is None or self._signing_in.done():
-            self._signing_in = asyncio.ensure_future(
-                patiently(lambda: asyncio.to_thread(self._sign_in, anew), self._settings)
-            )
+        settings = self._settings
+        recover = backing_off(settings.retry_delay, settings.max_attempts, settings.timeout)
         try:
-            return await asyncio.shield(self._signing_in)
+            return await self._signing_in.get(
+                lambda: retrying(lambda: asyncio.to_thread(self._sign_in, anew), recover)
+            )
         except NotTaken as error:
             raise SetupError(f"Databricks sign-in failed: {error}") from None
 
@@ -104,6 +106,6 @@ def _raise_if_busy(error: Exception) -> None:
     """The SDK asks for a token only once, and leaves the status on its error."""
     status = getattr(error, "status_code", None) or 0
     if status == 429 or status >= 500:
-        seconds = str(getattr(error, "retry_after", ""))
-        retry_after = float(seconds) if seconds.isdecimal() else None
-        raise NotTaken(f"HTTP {status}", status=status, retry_after=retry_after) from None
+        raise NotTaken(
+            f"HTTP {status}", status, retry_after=seconds_until(getattr(error, "retry_after", None))
+        ) from None

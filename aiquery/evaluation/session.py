@@ -16,6 +16,7 @@ from aiquery.evaluation.cases import is_answered
 from aiquery.evaluation.store import ROWS_A_BATCH, Store
 from aiquery.planner import running
 from aiquery.planner.session import Session as PlannerSession
+from aiquery.runtime.operation import Operation
 from aiquery.runtime.samples import Block
 from aiquery.udfs import Task, Usage
 
@@ -71,9 +72,9 @@ class Session:
         # Spark Connect does not read an empty table's schema.
         return connection.createDataFrame(table, None if len(table) else from_arrow_schema(table.schema))
 
-    def check(self, function: str, constants: Mapping[str, Any], columns: Sequence[str]) -> None:
+    def check(self, function: str, constants: Mapping[str, Any], columns: Sequence[str]) -> Operation:
         """Raise what the call's set-up would, without calling."""
-        self.ai.runtime.operation(Usage(function, json.dumps(constants), tuple(columns)))
+        return self.ai.runtime.operation(Usage(function, json.dumps(constants), tuple(columns)))
 
     def call(
         self, function: str, constants: Mapping[str, str], batches: Iterable[pa.RecordBatch]

@@ -11,7 +11,6 @@ from aiquery.errors import SetupError, excerpt
 from aiquery.evaluation.cases import column_name, repeated, text_of, values
 from aiquery.evaluation.session import Session
 from aiquery.evaluation.spec import Spec
-from aiquery.functions.tools import Toolbox
 from aiquery.jsontext import json_text
 
 _CONSTANTS = {"returnType", "responseFormat", "modelParameters"}
@@ -50,9 +49,9 @@ class Variant(Spec):
         if self.endpoint is None:
             raise SetupError("A variant needs an `endpoint`, or a column of stored answers as `response`.")
         constants = self.constants | {"endpoint": self.endpoint}
-        session.check("ai_query", constants, ["request", *self._options(_COLUMNS)])
+        operation = session.check("ai_query", constants, ["request", *self._options(_COLUMNS)])
         if self.tools:
-            Toolbox(session.ai.settings, session.ai.recipe.tools, None).declare(self.tools)
+            operation.check({"request": "", "tools": self.tools})
 
     @property
     def constants(self) -> dict[str, str]:

@@ -6,12 +6,13 @@ import pyarrow as pa
 
 from aiquery.datatypes import STRING, ResponseFormat, ResultType, parse_response_format, parse_type
 from aiquery.endpoints.target import Target
-from aiquery.errors import RowError, SetupError
+from aiquery.errors import RowError
 from aiquery.functions.declaration import Arguments
 from aiquery.functions.results import VECTOR, Codec, codec_of
 from aiquery.jsontext import Json, json_text
-from aiquery.protocols.base import Reply
 from aiquery.protocols.embeddings import floats_of
+from aiquery.protocols.messages import Reply
+from aiquery.protocols.reading import answer_text
 
 # A returnType with one of these fields may describe the endpoint's own reply.
 _REPLY_FIELDS = frozenset({"output", "messages", "choices", "custom_outputs", "predictions"})
@@ -34,14 +35,12 @@ class Answer:
     @classmethod
     def asked_by(cls, arguments: Arguments) -> "Answer":
         ddl, form = arguments.text("returnType"), arguments.text("responseFormat")
-        nesting = arguments.settings.max_type_nesting
+        nesting = arguments.agents.settings.max_type_nesting
         result_type = None if ddl is None else parse_type(ddl, nesting)
         return cls(result_type, None if form is None else parse_response_format(form, nesting))
 
     def codec(self, target: Target) -> Codec:
-        return (
-            VECTOR if target.protocol_name == "embeddings" and self._keeps_vectors else codec_of(self._type)
-        )
+        return VECTOR if target.protocol.takes == "texts" and self._keeps_vectors else codec_of(self._type)
 
     def wire_format(self, target: Target) -> Json | None:
         return None if self._may_be_reply and target.kind == "agent" and not target.loop_over else self._wire
@@ -78,25 +77,6 @@ class Answer:
         if "predictions" in (self._type.fields or ()) and not is_wrapped:
             prediction = {"predictions": [prediction]}
         return self._type.read(prediction) if isinstance(prediction, str) else self._type.check(prediction)
-
-
-def answer_text(reply: Reply) -> str:
-    if reply.text and not reply.text.isspace():
-        return reply.text
-    if unanswered := [call.name for call in reply.tool_calls if call.output is None]:
-        raise RowError(
-            f"The endpoint gave no answer: it asks for the tool {', '.join(unanswered)}. Name it in `tools`."
-        )
-    if reply.reasoning:
-        raise RowError("The endpoint's answer is empty: it holds only reasoning.")
-    raise RowError("The endpoint's answer is empty.")
-
-
-def require_messages(target: Target, function: str) -> None:
-    if target.protocol.batches:
-        raise SetupError(
-            f"{function} needs a language model or an agent, but '{target.name}' speaks {target.protocol_name}."
-        )
 
 
 def _with_absent_as_null(value: Any, kind: pa.DataType) -> Any:

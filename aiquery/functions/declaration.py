@@ -1,6 +1,5 @@
 """What it takes to declare a SQL function."""
 
-import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,14 +7,15 @@ from typing import Any
 
 import pyarrow as pa
 
+from aiquery.agents.conversation import Agents
 from aiquery.endpoints.target import Target
 from aiquery.errors import SetupError, excerpt
 from aiquery.functions.results import Codec, Values
-from aiquery.functions.tools import Toolbox
 from aiquery.jsontext import Json
+from aiquery.runtime.arguments import json_object
 from aiquery.runtime.job import Job
-from aiquery.runtime.operation import RESULT, Operation, Result, Row
-from aiquery.settings import Settings
+from aiquery.runtime.operation import RESULT, Operation, Result
+from aiquery.runtime.outcome import Row
 from aiquery.udfs import LABEL, PLACE, Parameter, Signature
 
 _NUMERIC_PARAMETERS = ("temperature", "top_p", "top_k", "max_tokens", "max_output_tokens", "max_completion_tokens",
@@ -31,9 +31,7 @@ class Arguments:
     function: str
     constants: Json
     columns: frozenset[str]
-    settings: Settings
-    toolbox: Toolbox
-    resolve: Callable[[str], Target]
+    agents: Agents
 
     def text(self, name: str) -> str | None:
         value = self.constants.get(name)
@@ -45,11 +43,11 @@ class Arguments:
 
     def target(self, default: str | None = None) -> Target:
         """The endpoint. `default` names the setting that stands in for the argument."""
-        name = self.text("endpoint") or (default and getattr(self.settings, default))
+        name = self.text("endpoint") or (default and getattr(self.agents.settings, default))
         if not name:
             setting = f", or set {default}" if default else ""
             raise SetupError(f"{self.function} has no endpoint. Pass endpoint => 'name'{setting}.")
-        return self.resolve(name)
+        return self.agents.services.resolve(name)
 
     @cached_property
     def parameters(self) -> Json:
@@ -117,25 +115,6 @@ def column(name: str, required: bool = False) -> Parameter:
 
 def constant(name: str, required: bool = False) -> Parameter:
     return Parameter(name, required, constant=True)
-
-
-def json_object(name: str, value: Any, error: type[Exception]) -> Json:
-    """An argument that may be a STRUCT, a MAP or JSON text, without its NULL fields."""
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise error(f"The argument '{name}' is not valid JSON: {excerpt(value)}") from None
-    elif isinstance(value, dict):
-        value = without_nulls(value)
-    if value is not None and not isinstance(value, dict):
-        raise error(f"The argument '{name}' must be a STRUCT, a MAP or a JSON object, not {excerpt(value)}.")
-    return value or {}
-
-
-def without_nulls(fields: Json) -> Json:
-    """A STRUCT has every field in every row, so NULL is how SQL leaves one out."""
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _number(name: str, value: Any) -> int | float | None:

@@ -5,7 +5,8 @@ from aiquery.functions.answers import Answer
 from aiquery.functions.declaration import Arguments, column, constant, function
 from aiquery.functions.tasks import OPTIONS, task
 from aiquery.jsontext import to_json
-from aiquery.runtime.operation import Operation, Row
+from aiquery.runtime.operation import Operation
+from aiquery.runtime.outcome import Row
 
 # The rationale comes first, so that the model has reasoned by the time it decides.
 _VERDICT = parse_type("STRUCT<rationale: STRING NOT NULL, verdict: BOOLEAN NOT NULL>")

@@ -4,19 +4,21 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from aiquery.agents.resume import Resume
 from aiquery.datatypes import STRING, array_of
 from aiquery.endpoints.target import Target
 from aiquery.errors import RowError, SetupError
-from aiquery.functions.answers import Answer, answer_text, require_messages
+from aiquery.functions.answers import Answer
 from aiquery.functions.declaration import Arguments, column, constant, function
-from aiquery.functions.dialogue import converse
-from aiquery.functions.requests import as_text, build_request, check_options, user_message
+from aiquery.functions.requests import as_text, build_request, check_options
 from aiquery.functions.results import Invocation, codec_of
-from aiquery.functions.resume import Resume
 from aiquery.jsontext import json_text
 from aiquery.protocols.embeddings import floats_of
+from aiquery.protocols.reading import answer_text
+from aiquery.protocols.writing import user_message
 from aiquery.runtime.job import Job
-from aiquery.runtime.operation import Operation, Row
+from aiquery.runtime.operation import Operation
+from aiquery.runtime.outcome import Row
 
 _AGENT_OPTIONS = tuple(
     map(column, ("instructions", "tools", "customInputs", "sessionId", "actor", "rowKey", "extraBody"))
@@ -37,7 +39,7 @@ def _asking(arguments: Arguments, answer: Answer) -> Callable[[Job, Target, Row]
         request.response_format = answer.wire_format(target)
         resume = Resume(row["resume"]) if "resume" in row else None
         async with job.session(request.session_id):
-            return answer.read(await converse(job, arguments.toolbox, target, request, resume=resume))
+            return answer.read(await arguments.agents.converse(job, target, request, resume=resume))
 
     return ask
 
@@ -46,9 +48,10 @@ def _asking(arguments: Arguments, answer: Answer) -> Callable[[Job, Target, Row]
 def ai_query(arguments: Arguments) -> Operation:
     answer, target = Answer.asked_by(arguments), arguments.target()
     check_options(arguments, target)
-    return arguments.operation(
-        target, _asking(arguments, answer), arguments.values(answer.codec(target)), ("request",)
-    )
+    values = arguments.values(answer.codec(target))
+    operation = arguments.operation(target, _asking(arguments, answer), values, ("request",))
+    operation.check = lambda row: build_request(arguments, target, row, row["request"])
+    return operation
 
 
 @function("ai_invoke", column("endpoint", required=True), *_QUERY_PARAMETERS, plain_type=Invocation.type)
@@ -79,7 +82,7 @@ def ai_invoke(arguments: Arguments) -> Operation:
 )
 def ai_conversation(arguments: Arguments) -> Operation:
     target = arguments.target()
-    require_messages(target, "ai_conversation")
+    target.require_messages("ai_conversation")
     check_options(arguments, target)
 
     async def play(job: Job, target: Target, row: Row) -> list[str]:
@@ -91,13 +94,15 @@ def ai_conversation(arguments: Arguments) -> Operation:
         replies: list[str] = []
         async with job.session(request.session_id):
             # A conversation that failed half way goes on in its session, and no turn is played twice.
-            request.session_id = request.session_id or job.recall("session") or job.unique_id("session")
+            request.session_id = (
+                request.session_id or job.steps.recall("session") or job.steps.unique_id("session")
+            )
             for index, turn in enumerate(row["turns"]):
                 request.messages = [*request.messages, user_message(as_text(turn))]
 
                 async def reply(step: str = f"turn {index}") -> str:
-                    text = answer_text(await converse(job, arguments.toolbox, target, request, step))
-                    await job.note("session", request.session_id)
+                    text = answer_text(await arguments.agents.converse(job, target, request, step))
+                    await job.steps.note("session", request.session_id)
                     return text
 
                 replies.append(await job.once(f"reply {index}", reply))

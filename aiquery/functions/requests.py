@@ -8,11 +8,13 @@ from typing import Any
 
 from aiquery.endpoints.target import Target
 from aiquery.errors import RowError, SetupError, excerpt
-from aiquery.functions.declaration import Arguments, json_object, without_nulls
+from aiquery.functions.declaration import Arguments
 from aiquery.jsontext import Json, to_json
-from aiquery.protocols import PROTOCOLS
-from aiquery.protocols.base import Request
-from aiquery.runtime.operation import Row
+from aiquery.protocols.messages import Request
+from aiquery.protocols.table import PROTOCOLS
+from aiquery.protocols.writing import user_message
+from aiquery.runtime.arguments import json_object, without_nulls
+from aiquery.runtime.outcome import Row
 
 _PROTOCOL_OPTIONS = frozenset().union(*(protocol.options for protocol in PROTOCOLS.values()))
 _IMAGE_TYPES = {b"\xff\xd8\xff": "jpeg", b"\x89PNG\r\n\x1a\n": "png"}
@@ -24,7 +26,7 @@ def check_options(arguments: Arguments, target: Target) -> None:
     if unused := sorted(((arguments.columns | arguments.constants.keys()) & _PROTOCOL_OPTIONS) - carried):
         hint = f" For tools, call 'supervisor/{target.name}'." if "tools" in unused else ""
         raise SetupError(
-            f"Endpoint '{target.name}' speaks {target.protocol_name}, which has no place for {', '.join(unused)}. "
+            f"Endpoint '{target.name}' speaks {target.protocol.name}, which has no place for {', '.join(unused)}. "
             f"Leave that out.{hint}"
         )
     (target.loop_over or target).protocol.check(Request(parameters=arguments.parameters))
@@ -32,9 +34,9 @@ def check_options(arguments: Arguments, target: Target) -> None:
 
 def build_request(arguments: Arguments, target: Target, row: Row, content: Any) -> Request:
     request = Request(parameters=arguments.parameters)
-    if target.protocol_name == "dataframe":
+    if target.protocol.takes == "features":
         request.records = [content]
-    elif target.protocol.batches:
+    elif target.protocol.takes == "texts":
         request.records = [as_text(content)]
     else:
         request.messages, request.extra_body = _messages(content, target)
@@ -43,10 +45,6 @@ def build_request(arguments: Arguments, target: Target, row: Row, content: Any) 
     if request.extra_body:
         _check_extra_body(request.extra_body, arguments, target)
     return request
-
-
-def user_message(text: str) -> Json:
-    return {"role": "user", "content": text}
 
 
 def as_text(value: Any) -> str:
@@ -70,7 +68,7 @@ def _messages(content: Any, target: Target) -> tuple[list[Json], Json]:
                 if name not in fields:
                     raise RowError(f"The request's {name} is NULL.")
                 return _messages(fields.pop(name), target)[0], fields
-        if target.protocol_name == "invocations":
+        if target.protocol.takes_any_struct:
             return [], fields
         raise SetupError(
             f"A STRUCT request to '{target.name}' needs a `messages` field. To send it as text, use to_json(...)."
@@ -91,7 +89,7 @@ def _add_options(request: Request, row: Row, arguments: Arguments) -> None:
     if "extraBody" in row:
         request.extra_body = request.extra_body | json_object("extraBody", row["extraBody"], RowError)
     if "tools" in row:
-        request.tools = arguments.toolbox.declare(row["tools"])
+        request.tools = arguments.agents.declare(row["tools"])
     if "files" in row:
         files = row["files"] if isinstance(row["files"], list) else [row["files"]]
         request.images = [_data_url(file) for file in files if file is not None]

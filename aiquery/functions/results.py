@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from aiquery.datatypes import ResultType
 from aiquery.jsontext import optional_text
-from aiquery.protocols.base import Reply
+from aiquery.protocols.messages import Reply
 from aiquery.runtime.job import Job
 from aiquery.runtime.journal import Entry
-from aiquery.runtime.operation import Outcome
+from aiquery.runtime.outcome import Outcome
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Invocation:
     )
 
     def pack(self, outcome: Outcome, job: Job) -> bytes:
-        reply, session = job.reply or Reply(None), job.call.row.get("sessionId")
+        reply, session = job.reply or Reply(None), job.row.get("sessionId")
         shown = [(call.name, call.arguments) for call in reply.tool_calls if call.output is None]
         calls = reply.tool_calls + [
             call for call in reply.approvals if (call.name, call.arguments) not in shown

@@ -9,16 +9,16 @@ from typing import Any
 from aiquery.datatypes import STRING, enum_of, parse_type, struct_of
 from aiquery.endpoints.target import Target
 from aiquery.errors import RowError, SetupError, excerpt
-from aiquery.functions.answers import Answer, require_messages
+from aiquery.functions.answers import Answer
 from aiquery.functions.declaration import Arguments, column, constant, function
-from aiquery.functions.dialogue import converse
 from aiquery.functions.requests import as_text, build_request, check_options
 from aiquery.functions.results import codec_of
 from aiquery.jsontext import json_text
-from aiquery.protocols.base import Request
 from aiquery.protocols.embeddings import floats_of
+from aiquery.protocols.messages import Request
 from aiquery.runtime.job import Job
-from aiquery.runtime.operation import Operation, Row
+from aiquery.runtime.operation import Operation
+from aiquery.runtime.outcome import Row
 
 OPTIONS = (constant("endpoint"), constant("failOnError"), constant("modelParameters"), column("rowKey"))
 _CONTENT = column("content", required=True)
@@ -39,7 +39,7 @@ def task(
     `copies` says that the answer is the row's content, edited.
     """
     target = arguments.target("default_endpoint")
-    require_messages(target, arguments.function)
+    target.require_messages(arguments.function)
     check_options(arguments, target)
 
     async def ask(job: Job, target: Target, row: Row) -> Any:
@@ -47,7 +47,7 @@ def task(
         request = build_request(arguments, target, row, prompt(row))
         request.response_format = expected.wire_format(target)
         request.original = as_text(row["content"]) if copies else ""
-        return expected.read(await converse(job, arguments.toolbox, target, request))
+        return expected.read(await arguments.agents.converse(job, target, request))
 
     return arguments.operation(target, ask, arguments.values(answer.codec(target)), required)
 
@@ -166,9 +166,9 @@ def ai_mask(arguments: Arguments) -> Operation:
 )
 def ai_similarity(arguments: Arguments) -> Operation:
     target = arguments.target("default_embedding_endpoint")
-    if target.protocol_name != "embeddings":
+    if target.protocol.takes != "texts":
         raise SetupError(
-            f"ai_similarity needs an embedding endpoint, but '{target.name}' speaks {target.protocol_name}."
+            f"ai_similarity needs an embedding endpoint, but '{target.name}' speaks {target.protocol.name}."
         )
 
     async def cosine(job: Job, target: Target, row: Row) -> float:

@@ -1,85 +1,15 @@
-"""What every protocol takes, gives and may use."""
+"""What a protocol declares, and what it may use to reach its server."""
 
 import typing
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
+from aiquery.errors import AiQueryError
 from aiquery.jsontext import Json
-from aiquery.settings import Mode
-
-
-@dataclass(slots=True)
-class Request:
-    """One call, before it has a wire format."""
-
-    messages: list[Json] = field(default_factory=list)
-    records: list[Any] = field(default_factory=list)
-    """What a batching protocol sends instead of messages: texts to embed, or rows of features."""
-    instructions: str | None = None
-    parameters: Json = field(default_factory=dict)
-    response_format: Json | None = None
-    """In the chat protocol's spelling."""
-    tools: list[Json] = field(default_factory=list)
-    custom_inputs: Any = None
-    session_id: str | None = None
-    actor: str | None = None
-    images: Sequence[str] = ()
-    """Data URLs."""
-    resume: Any = None
-    decided: Sequence["ToolCall"] = ()
-    """The requests for approval that this one answers. The reply may hold only their results."""
-    extra_body: Json = field(default_factory=dict)
-    original: str = ""
-    """A text that the answer is to be an edited copy of. Its own tags are not the model's reasoning."""
-
-
-@dataclass(slots=True)
-class ToolCall:
-    id: str | None
-    name: str
-    arguments: str
-    output: str | None = None
-
-
-@dataclass(slots=True)
-class Reply:
-    """An endpoint's answer. With a `problem` it was paid for, but is no value."""
-
-    raw: Any
-    text: str | None = None
-    problem: str | None = None
-    predictions: list[Any] | None = None
-    """One for each of the request's records, or a RowError where only that record failed."""
-    tool_calls: list[ToolCall] = field(default_factory=list)
-    approvals: list[ToolCall] = field(default_factory=list)
-    """What a paused agent wants approved."""
-    question: str | None = None
-    """What a paused agent asks, where that is more than yes or no."""
-    custom_outputs: Any = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    session_id: str | None = None
-    agent_trace_id: str | None = None
-    agent_trace: Json | None = None
-    reasoning: str | None = None
-    """The block that came before `text`, with its tags."""
-
-    @classmethod
-    def from_json(cls, stored: Json) -> "Reply":
-        calls: Json = {
-            name: [ToolCall(**call) for call in stored[name]] for name in ("tool_calls", "approvals")
-        }
-        return cls(**stored | calls)
-
-
-@dataclass(frozen=True, slots=True)
-class Event:
-    """A server-sent event."""
-
-    id: str
-    name: str
-    data: str
+from aiquery.protocols import failures
+from aiquery.protocols.messages import Event, Reply, Request, ToolCall
+from aiquery.settings import Kind, Mode
 
 
 class Exchange(typing.Protocol):
@@ -120,16 +50,46 @@ class Exchange(typing.Protocol):
         """Wait before polling again, a little longer each time."""
 
 
+class Dialect(typing.Protocol):
+    """How a protocol writes a conversation with tools. What it is given is in the Responses API's form."""
+
+    def tool(self, declaration: Json) -> Json: ...
+
+    def message(self, message: Json) -> Json: ...
+
+    def remark(self, reply: Reply) -> str:
+        """What the model said beside its tool calls."""
+
+    def turn(self, calls: list[ToolCall], reply: Reply | None = None) -> list[Json]:
+        """Calls and their outputs. What else is in `reply` goes back too, as reasoning models require."""
+
+
 @dataclass(frozen=True)
 class Protocol:
+    name: str
     path: str
     """Appended to a declared URL."""
     attempt: Callable[[Exchange, Request], Awaitable[Reply]]
-    options: frozenset[str]
+    options: frozenset[str] = frozenset()
     """The optional SQL arguments that it can carry."""
     modes: tuple[Mode, ...] = ("sync",)
     """The first is the default."""
-    batches: bool = False
+    takes: Literal["messages", "texts", "features"] = "messages"
+    """Texts give vectors, and features give predictions. Both go in `Request.records`, many rows at once."""
+    kind: Kind | None = None
+    """That of an endpoint which declares none. If None, it is a model where it names one, and else an agent."""
+    span_type: str = "CHAT_MODEL"
+    """That of a call to a model."""
+    failure_of: Callable[[int, str, str | None], AiQueryError] = failures.of_call
+    """What an error status means, given the reply's text and its `Retry-After`."""
+    failure_under_200: Callable[[Any, bool], AiQueryError | None] = failures.under_200
+    """The same for a body that reports a failure, given whether it is an agent's."""
+    dialect: Dialect | None = None
+    """Without one, our own agent loop cannot drive the model."""
+    hosts_tools: bool = False
+    """Whether the server runs the Supervisor API's hosted tools."""
+    takes_any_struct: bool = False
+    """Whether a STRUCT without messages is a request."""
     keeps_history: bool = False
     """Whether the server remembers a session's turns."""
     check: Callable[[Request], None] = lambda request: None

@@ -6,8 +6,9 @@ from typing import Any
 from aiquery.errors import OutcomeUnknown, excerpt
 from aiquery.jsontext import Json, decode
 from aiquery.protocols import finishing, reading, writing
-from aiquery.protocols.base import Exchange, Protocol, Reply, Request
+from aiquery.protocols.base import Exchange, Protocol
 from aiquery.protocols.chat_stream import assemble, is_finished
+from aiquery.protocols.messages import Reply, Request, ToolCall
 
 
 def build(request: Request, model: str | None, is_agent: bool) -> Json:
@@ -66,9 +67,53 @@ async def attempt(exchange: Exchange, request: Request) -> Reply:
     return parse(whole)
 
 
+class _Dialect:
+    def tool(self, declaration: Json) -> Json:
+        return {"type": "function", "function": {k: v for k, v in declaration.items() if k != "type"}}
+
+    def message(self, message: Json) -> Json:
+        content = message.get("content")
+        if isinstance(content, list):
+            message = message | {"content": list(map(_part, content))}
+        return message | {"role": "system"} if message["role"] == "developer" else message
+
+    def remark(self, reply: Reply) -> str:
+        return reading.content_text(_message(reply).get("content"))
+
+    def turn(self, calls: list[ToolCall], reply: Reply | None = None) -> list[Json]:
+        said = _message(reply) if reply else {}
+        originals = said.get("tool_calls") or [{}] * len(calls)
+        asking = {"role": "assistant", "content": said.get("content") or None}
+        if said.get("reasoning_content"):
+            asking["reasoning_content"] = said["reasoning_content"]
+        tool_calls = [
+            {name: value for name, value in original.items() if value is not None and name != "index"}
+            | {"id": call.id, "type": "function", "function": writing.function_call(call)}
+            for call, original in zip(calls, originals, strict=True)
+        ]
+        outputs = [{"role": "tool", "tool_call_id": call.id, "content": call.output} for call in calls]
+        return [asking | {"tool_calls": tool_calls}, *outputs]
+
+
+def _message(reply: Reply) -> Json:
+    return dict(reply.raw["choices"][0]["message"]) if "choices" in reply.raw else {}
+
+
+def _part(part: Json | str) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if part.get("type") in ("input_text", "output_text"):
+        return {"type": "text", "text": part.get("text")}
+    if part.get("type") == "input_image":
+        return {"type": "image_url", "image_url": {"url": part.get("image_url")}}
+    return part
+
+
 PROTOCOL = Protocol(
+    "chat",
     "/chat/completions",
     attempt,
     frozenset({"instructions", "responseFormat", "files", "customInputs", "sessionId", "actor"}),
     modes=("sync", "stream"),
+    dialect=_Dialect(),
 )

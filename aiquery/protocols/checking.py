@@ -4,7 +4,8 @@ import dataclasses
 
 from aiquery.datatypes.reasoning import may_hold_reasoning, without_reasoning
 from aiquery.protocols import cut_prompts
-from aiquery.protocols.base import Exchange, Protocol, Reply, Request
+from aiquery.protocols.base import Exchange, Protocol
+from aiquery.protocols.messages import Reply, Request
 
 
 def checked(protocol: Protocol) -> Protocol:
@@ -19,7 +20,7 @@ def checked(protocol: Protocol) -> Protocol:
             reply.problem = cut_prompts.prompt_problem(reply, request)
         return reply
 
-    return dataclasses.replace(protocol, attempt=attempt)
+    return dataclasses.replace(protocol, attempt=attempt) if protocol.takes == "messages" else protocol
 
 
 def _set_reasoning_apart(reply: Reply, text: str, request: Request) -> None:

@@ -5,7 +5,8 @@ from typing import Any
 from aiquery.errors import RowError
 from aiquery.jsontext import Json
 from aiquery.protocols import finishing, reading, writing
-from aiquery.protocols.base import Exchange, Protocol, Reply, Request
+from aiquery.protocols.base import Exchange, Protocol
+from aiquery.protocols.messages import Reply, Request
 
 
 def build(request: Request, model: str | None) -> Json:
@@ -27,4 +28,4 @@ async def attempt(exchange: Exchange, request: Request) -> Reply:
     return parse(await exchange.fetch(body=build(request, exchange.model)))
 
 
-PROTOCOL = Protocol("/completions", attempt, frozenset())
+PROTOCOL = Protocol("completions", "/completions", attempt, kind="model", span_type="LLM")

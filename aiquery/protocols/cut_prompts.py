@@ -9,7 +9,7 @@ from typing import Any
 from aiquery.errors import RowError
 from aiquery.jsontext import Json
 from aiquery.protocols import token_bounds
-from aiquery.protocols.base import Reply, Request
+from aiquery.protocols.messages import Reply, Request
 from aiquery.protocols.token_bounds import CHARACTERS_A_TOKEN
 
 _SMALLEST_CONTEXT = 128

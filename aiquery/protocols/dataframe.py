@@ -6,7 +6,8 @@ from aiquery.datatypes.reasoning import may_hold_reasoning, without_reasoning
 from aiquery.errors import RowError
 from aiquery.jsontext import Json, check_depth
 from aiquery.protocols import reading, writing
-from aiquery.protocols.base import Exchange, Protocol, Reply, Request
+from aiquery.protocols.base import Exchange, Protocol
+from aiquery.protocols.messages import Reply, Request
 
 
 def build(request: Request) -> Json:
@@ -44,4 +45,4 @@ def _answer(prediction: Any, record: Any) -> Any:
     return without_reasoning(prediction, "\n".join(map(str, features)))
 
 
-PROTOCOL = Protocol("/invocations", attempt, frozenset(), batches=True)
+PROTOCOL = Protocol("dataframe", "/invocations", attempt, takes="features", kind="model", span_type="UNKNOWN")

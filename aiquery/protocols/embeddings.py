@@ -9,7 +9,8 @@ import numpy as np
 from aiquery.errors import RowError
 from aiquery.jsontext import Json
 from aiquery.protocols import cut_prompts, reading, writing
-from aiquery.protocols.base import Exchange, Protocol, Reply, Request
+from aiquery.protocols.base import Exchange, Protocol
+from aiquery.protocols.messages import Reply, Request
 
 
 def build(request: Request, model: str | None) -> Json:
@@ -56,4 +57,4 @@ async def attempt(exchange: Exchange, request: Request) -> Reply:
     return reply
 
 
-PROTOCOL = Protocol("/embeddings", attempt, frozenset(), batches=True)
+PROTOCOL = Protocol("embeddings", "/embeddings", attempt, takes="texts", kind="model", span_type="EMBEDDING")

@@ -8,8 +8,9 @@ from urllib.parse import quote
 
 from aiquery.errors import OutcomeUnknown, Refused, RowError, SetupError, excerpt
 from aiquery.jsontext import Json, decode, json_text, optional_text
-from aiquery.protocols import following, reading, writing
-from aiquery.protocols.base import Exchange, Protocol, Reply, Request, ToolCall
+from aiquery.protocols import failures, polling, reading, writing
+from aiquery.protocols.base import Exchange, Protocol
+from aiquery.protocols.messages import Reply, Request, ToolCall
 
 _UNFINISHED = ("queued", "active")
 _LAST_EVENTS = ("run.completed", "run.failed")
@@ -123,9 +124,9 @@ async def attempt(exchange: Exchange, request: Request) -> Reply:
             # A cut stream is taken up again. Where the events cannot be had at all, polling does as well.
             if isinstance(error, OutcomeUnknown) and error.status is None:
                 raise
-        invocation = await following.look_up(exchange, path, headers)
+        invocation = await polling.look_up(exchange, path, headers)
 
-    reply = parse(await following.poll(exchange, path, headers, invocation, _UNFINISHED))
+    reply = parse(await polling.poll(exchange, path, headers, invocation, _UNFINISHED))
     reply.session_id = session_id
     output = reply.raw.get("output")
     return reading.with_results(reply, request.decided, isinstance(output, dict) and output.get("output"))
@@ -134,8 +135,8 @@ async def attempt(exchange: Exchange, request: Request) -> Reply:
 async def _find(exchange: Exchange, path: str, headers: Json) -> Json | None:
     """The invocation, or None if it never arrived. One that was there and is gone must not be sent again."""
     try:
-        invocation = await following.look_up(exchange, path, headers)
-    except following.Forgotten:
+        invocation = await polling.look_up(exchange, path, headers)
+    except polling.Forgotten:
         if exchange.state.get("arrived"):
             raise
         return None
@@ -155,14 +156,14 @@ async def _start(exchange: Exchange, path: str, body: Json, headers: Json) -> Js
         raise
     except RowError as error:
         # A reply that cannot be read may still come from a run that goes on.
-        if following.is_unreadable(error) and (invocation := await _find(exchange, path, headers)):
+        if polling.is_unreadable(error) and (invocation := await _find(exchange, path, headers)):
             return invocation
         raise
     exchange.state["arrived"] = True
     if exchange.mode == "background":
         await exchange.pause()
     # Neither a stream's last frame nor the reply to a background request holds the output.
-    return await following.look_up(exchange, path, headers)
+    return await polling.look_up(exchange, path, headers)
 
 
 async def _wait(exchange: Exchange, path: str, body: Json | None, headers: Json) -> None:
@@ -179,10 +180,14 @@ async def _wait(exchange: Exchange, path: str, body: Json | None, headers: Json)
 
 
 PROTOCOL = Protocol(
+    "invocations",
     "/api/invocations",
     attempt,
     frozenset({"instructions", "sessionId", "actor", "resume"}),
     modes=("stream", "sync", "background"),
+    kind="agent",
+    failure_of=failures.of_status,  # a 409 means: same id, other input
+    takes_any_struct=True,
     keeps_history=True,
     check=check,
     follow_up=follow_up,

@@ -10,7 +10,7 @@ import orjson
 from aiquery.errors import RowError, excerpt
 from aiquery.jsontext import Json, check_depth, decode, json_text, optional_text
 from aiquery.protocols import finishing
-from aiquery.protocols.base import Event, Reply, ToolCall
+from aiquery.protocols.messages import Event, Reply, ToolCall
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -60,6 +60,18 @@ def content_text(content: Any) -> str:
         for part in content or ()
         if isinstance(part, str) or part.get("type") in _TEXT_PARTS
     )
+
+
+def answer_text(reply: Reply) -> str:
+    if reply.text and not reply.text.isspace():
+        return reply.text
+    if unanswered := [call.name for call in reply.tool_calls if call.output is None]:
+        raise RowError(
+            f"The endpoint gave no answer: it asks for the tool {', '.join(unanswered)}. Name it in `tools`."
+        )
+    if reply.reasoning:
+        raise RowError("The endpoint's answer is empty: it holds only reasoning.")
+    raise RowError("The endpoint's answer is empty.")
 
 
 def error_text(body: Any) -> str:

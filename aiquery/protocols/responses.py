@@ -7,8 +7,9 @@ from urllib.parse import quote
 
 from aiquery.errors import OutcomeUnknown, RowError, excerpt
 from aiquery.jsontext import Json, decode, json_text, optional_text
-from aiquery.protocols import finishing, following, reading, writing
-from aiquery.protocols.base import Exchange, Protocol, Reply, Request, ToolCall
+from aiquery.protocols import finishing, polling, reading, writing
+from aiquery.protocols.base import Exchange, Protocol
+from aiquery.protocols.messages import Reply, Request, ToolCall
 from aiquery.protocols.responses_stream import ResponseStream
 
 _UNFINISHED = ("queued", "in_progress")
@@ -130,12 +131,12 @@ async def send(exchange: Exchange, body: Json) -> Reply:
             raise RowError("The response is still running, and has no id to follow it by.")
         await exchange.attach(response["id"])
 
-    response = await following.look_up(exchange, _path(exchange), headers)
+    response = await polling.look_up(exchange, _path(exchange), headers)
     may_answer = _is_running(response) or response.get("status") == "completed"
     if exchange.mode == "stream" and body.get("background") and may_answer:
         # Polling loses the custom outputs, so stored frames are read where there are any.
         response = await _read_on(exchange, response, headers)
-    return parse(await following.poll(exchange, _path(exchange), headers, response, _UNFINISHED))
+    return parse(await polling.poll(exchange, _path(exchange), headers, response, _UNFINISHED))
 
 
 async def _read_on(exchange: Exchange, state: Json, headers: Json | None) -> Json:
@@ -149,7 +150,7 @@ async def _read_on(exchange: Exchange, state: Json, headers: Json | None) -> Jso
             raise
         return state
     except RowError as error:
-        if not following.is_unreadable(error):
+        if not polling.is_unreadable(error):
             raise
         return state
     # What came in place of frames is no better than the state.
@@ -162,7 +163,7 @@ async def _start(exchange: Exchange, body: Json, headers: Json | None) -> Any:
         try:
             return await _read(exchange, stream, "", body | {"stream": True}, headers)
         except RowError as error:
-            if exchange.run_id is not None and following.is_unreadable(error):
+            if exchange.run_id is not None and polling.is_unreadable(error):
                 return {"id": exchange.run_id, "status": "in_progress"}
             # MLflow's AgentServer says so before it runs anything.
             if not str(error).endswith("HTTP 500: No stream function registered"):
@@ -198,13 +199,48 @@ def _path(exchange: Exchange) -> str:
     return "/" + quote(exchange.run_id or "", safe="")
 
 
+class _Dialect:
+    def tool(self, declaration: Json) -> Json:
+        # Left unsaid, OpenAI makes every optional parameter a required one.
+        return {"strict": False} | declaration
+
+    def message(self, message: Json) -> Json:
+        if message["role"] == "assistant":
+            return message | {"content": reading.content_text(message.get("content"))}
+        return message
+
+    def remark(self, reply: Reply) -> str:
+        messages = (item for item in reply.raw["output"] if item.get("type", "message") == "message")
+        return "".join(reading.content_text(message.get("content")) for message in messages)
+
+    def turn(self, calls: list[ToolCall], reply: Reply | None = None) -> list[Json]:
+        outputs = [{"type": "function_call_output", "call_id": c.id, "output": c.output} for c in calls]
+        if reply is None:
+            return [
+                *({"type": "function_call", "call_id": c.id, **writing.function_call(c)} for c in calls),
+                *outputs,
+            ]
+        # An agent's reply also holds the calls that it ran itself. Those stay as they are.
+        reported, ours = iter(reply.tool_calls), iter(calls)
+        said = []
+        for item in reply.raw["output"]:
+            if item.get("type") in ("function_call", "mcp_call") and next(reported).output is None:
+                call = next(ours)
+                item = item | {"call_id": call.id, **writing.function_call(call)}
+            said.append(item)
+        return [*said, *outputs]
+
+
 PROTOCOL = Protocol(
+    "responses",
     "/responses",
     attempt,
     frozenset(
         {"instructions", "responseFormat", "files", "customInputs", "sessionId", "actor", "tools", "resume"}
     ),
     modes=("sync", "stream", "background"),
+    kind="agent",
+    dialect=_Dialect(),
     follow_up=follow_up,
     read=parse,
 )

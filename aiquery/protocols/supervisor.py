@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from aiquery.errors import SetupError, excerpt
 from aiquery.jsontext import Json
 from aiquery.protocols import responses
-from aiquery.protocols.base import Exchange, Protocol, Reply, Request
+from aiquery.protocols.base import Exchange, Protocol
+from aiquery.protocols.messages import Reply, Request
 
 FUNCTION_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 """What models accept as a tool's name."""
@@ -181,10 +182,13 @@ async def attempt(exchange: Exchange, request: Request) -> Reply:
 
 
 PROTOCOL = Protocol(
+    "supervisor",
     "/responses",
     attempt,
     frozenset({"instructions", "files", "sessionId", "tools", "resume"}),
     modes=("sync", "stream", "background"),
+    kind="agent",
+    hosts_tools=True,
     check=check,
     follow_up=responses.follow_up,
     read=responses.parse,

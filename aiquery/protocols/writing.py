@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
+import orjson
+
 from aiquery.jsontext import Json
-from aiquery.protocols.base import Request
+from aiquery.protocols.messages import Request, ToolCall
 
 
 def merged(base: Json, extra: Json) -> Json:
@@ -47,3 +49,16 @@ def with_images(request: Request, text_type: str, image_part: Callable[[str], Js
 def agent_context(request: Request) -> Json | None:
     context = {"conversation_id": request.session_id, "user_id": request.actor}
     return {name: value for name, value in context.items() if value is not None} or None
+
+
+def user_message(text: str) -> Json:
+    return {"role": "user", "content": text}
+
+
+def function_call(call: ToolCall) -> Json:
+    """Servers refuse a history whose arguments are no JSON object, even though their model wrote them."""
+    try:
+        is_object = isinstance(orjson.loads(call.arguments), dict)
+    except orjson.JSONDecodeError:
+        is_object = False
+    return {"name": call.name, "arguments": call.arguments if is_object else "{}"}

@@ -6,17 +6,16 @@ import secrets
 import sqlite3
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from filelock import FileLock, Timeout
 
+from aiquery.database import Database, Format
 from aiquery.errors import JournalError, SetupError
-from aiquery.runtime.journal_file import JournalFile
 
-FORMAT_VERSION = 1
 FILE_NAME = "journal.sqlite"
 ANSWER = ""
 """The name of the entry that ends a call for the whole run."""
@@ -33,8 +32,7 @@ _KEYS_A_QUERY = 2000
 _CACHE_KILOBYTES = 16_384
 # Keys are hashes, so each answer changes another page of the index. A rare checkpoint writes each page once for many.
 _PAGES_A_CHECKPOINT = 32_000
-_SCHEMA = f"""
-BEGIN IMMEDIATE;
+_SCHEMA = """
 CREATE TABLE IF NOT EXISTS runs (
     id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL UNIQUE, generated INTEGER NOT NULL,
     salt BLOB NOT NULL, created REAL NOT NULL, updated REAL NOT NULL, owner TEXT
@@ -42,10 +40,10 @@ CREATE TABLE IF NOT EXISTS runs (
 CREATE TABLE IF NOT EXISTS entries (
     run INTEGER NOT NULL, key BLOB NOT NULL, name TEXT NOT NULL, status TEXT NOT NULL,
     statement TEXT NOT NULL, checksum INTEGER NOT NULL, value BLOB NOT NULL, UNIQUE (run, key, name)
-);
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
+)
 """
+_PRAGMAS = f"PRAGMA wal_autocheckpoint = {_PAGES_A_CHECKPOINT}; PRAGMA cache_size = -{_CACHE_KILOBYTES}"
+_FORMAT = Format("journal", 1, _SCHEMA, _PRAGMAS)
 _ADD_ENTRY = "INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)"
 
 Status = Literal["completed", "interrupted", "failed", "unfinished", "step"]
@@ -91,13 +89,13 @@ class Journal:
         self._copied_ids: dict[int, int] = {}
         # Held while this process lives, so that others can tell its runs from a crashed one's.
         self._alive = self._owner_lock(self._owner)
-        with self._errors(), contextlib.ExitStack() as undo:
+        with contextlib.ExitStack() as undo:
             self._file = self._open_file(undo)
             undo.pop_all()
 
     def open_run(self, name: str, generated: bool, exclusive: bool = True) -> tuple[int, bytes]:
         """The run's id and salt. An exclusive run is this process's until `release_run`."""
-        with self._transaction() as db:
+        with self._current_file().transaction() as db:
             self._refuse_if_in_use(db, name)
             now, owner = self._now(), self._owner if exclusive else None
             run, salt = db.execute(
@@ -109,7 +107,7 @@ class Journal:
         return run + self._id_offset, salt
 
     def release_run(self, run: int) -> None:
-        with self._errors(), self._file.writing() as db:  # not worth making a deleted file again for
+        with self._file.writing() as db:  # not worth making a deleted file again for
             db.execute(
                 "UPDATE runs SET owner = nullif(owner, ?), updated = ? WHERE id = ?",
                 (self._owner, self._now(), self._id_in_file(run)),
@@ -136,7 +134,7 @@ class Journal:
     def read(self, run: int, keys: Sequence[bytes]) -> dict[bytes, dict[str, Entry]]:
         """Each key's entries, by name."""
         found: dict[bytes, dict[str, Entry]] = {}
-        with self._errors(), self._current_file().reading() as db:
+        with self._current_file().reading() as db:
             for start in range(0, len(keys), _KEYS_A_QUERY):
                 chunk = keys[start : start + _KEYS_A_QUERY]
                 for checksum, key, name, status, statement, value in db.execute(
@@ -151,7 +149,7 @@ class Journal:
 
     def write(self, entries: Sequence[Entry]) -> None:
         """All or none. An entry is never replaced."""
-        with self._transaction() as db:
+        with self._current_file().transaction() as db:
             rows = [
                 (
                     self._id_in_file(run),
@@ -168,7 +166,7 @@ class Journal:
 
     def runs(self) -> list[RunSummary]:
         """The user's runs that hold anything, newest first."""
-        with self._errors(), self._current_file().reading() as db:
+        with self._current_file().reading() as db:
             rows = db.execute(
                 """
                 WITH calls AS (
@@ -185,7 +183,7 @@ class Journal:
             return [RunSummary(name, bool(generated), *rest) for name, generated, *rest in rows]
 
     def delete_run(self, name: str) -> None:
-        with self._transaction() as db:
+        with self._current_file().transaction() as db:
             self._refuse_if_in_use(db, name)
             if not self._delete(db, "name = ?", name):
                 raise SetupError(f"There is no run named '{name}'. `aiquery runs` lists them.")
@@ -193,7 +191,7 @@ class Journal:
 
     def expire(self) -> None:
         """Delete the generated runs that have not been used for a week, and the results of old approvals."""
-        with self._transaction() as db:
+        with self._current_file().transaction() as db:
             deleted = self._delete(db, "generated AND updated < ?", time.time() - GENERATED_RUN_SECONDS)
         if deleted:
             self._shrink()
@@ -204,8 +202,8 @@ class Journal:
         self._alive.release()
         Path(self._alive.lock_file).unlink(missing_ok=True)
 
-    def _open_file(self, undo: contextlib.ExitStack) -> JournalFile:
-        file = JournalFile(self._path, self._prepare)
+    def _open_file(self, undo: contextlib.ExitStack) -> Database:
+        file = Database(self._path, _FORMAT)
         undo.callback(file.close)
         if not os.path.exists(self._alive.lock_file):
             with file.writing():  # or another could take the new lock file for a dead owner's
@@ -215,12 +213,11 @@ class Journal:
                 self._alive.acquire()
         return file
 
-    def _current_file(self) -> JournalFile:
+    def _current_file(self) -> Database:
         if self._file.is_deleted():
             with self._file.reading() as old, contextlib.ExitStack() as undo:
                 file = self._open_file(undo)
-                with file.writing() as new, new:
-                    new.execute("BEGIN IMMEDIATE")
+                with file.transaction() as new:
                     copied = self._copy_used_runs(old, new)
                 undo.pop_all()
             earlier = {given: copied[run] for given, run in self._copied_ids.items() if run in copied}
@@ -252,25 +249,10 @@ class Journal:
         self._first_use = min(self._first_use, now)  # the clock may be set back
         return now
 
-    def _prepare(self, db: sqlite3.Connection) -> None:
-        version = db.execute("PRAGMA user_version").fetchone()[0]
-        if version > FORMAT_VERSION:
-            raise JournalError(
-                f"The journal {self._path} has format {version}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade aiquery, or set another state_dir."
-            )
-        if version == 0:
-            db.executescript(f"PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; {_SCHEMA}")
-        # A commit survives the process at once, and a power cut from the next checkpoint on.
-        db.executescript(
-            f"PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = {_PAGES_A_CHECKPOINT}; "
-            f"PRAGMA cache_size = -{_CACHE_KILOBYTES}"
-        )
-
     def _expire_approvals(self) -> None:
         """An approval's own row stays, so that it can never be used again."""
         self._approvals_expired = time.time()
-        with self._transaction() as db:
+        with self._current_file().transaction() as db:
             old = db.execute(
                 "UPDATE runs SET salt = x'' WHERE name GLOB ? AND salt != x'' AND updated < ? RETURNING id",
                 (f"{APPROVAL_PREFIX}*", time.time() - APPROVAL_DAYS * _DAY),
@@ -284,7 +266,7 @@ class Journal:
         return db.execute(f"DELETE FROM runs WHERE {condition}", (value,)).rowcount
 
     def _shrink(self) -> None:
-        with self._errors(), self._file.writing() as db:
+        with self._file.writing() as db:
             db.executescript("PRAGMA incremental_vacuum")
 
     def _refuse_if_in_use(self, db: sqlite3.Connection, name: str) -> None:
@@ -307,24 +289,3 @@ class Journal:
 
     def _owner_lock(self, owner: str) -> FileLock:
         return FileLock(self._path.with_name(f"owner-{owner}.lock"), thread_local=False)
-
-    @contextlib.contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._errors(), self._current_file().writing() as db, db:
-            db.execute("BEGIN IMMEDIATE")
-            yield db
-
-    @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (sqlite3.OperationalError, OSError) as error:
-            raise JournalError(
-                f"Cannot use the journal {self._path}: {error}. Its stored answers are safe. "
-                "Free space on its disk, or set state_dir to a local folder that you can write."
-            ) from None
-        except sqlite3.DatabaseError as error:
-            raise JournalError(
-                f"The journal {self._path} is damaged: {error}. It is left as it is. "
-                "Salvage it with `sqlite3 FILE .recover`, or set another state_dir."
-            ) from None

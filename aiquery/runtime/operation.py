@@ -5,40 +5,21 @@ import hashlib
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
 from aiquery.endpoints.target import Target
-from aiquery.errors import RowError, SetupError
+from aiquery.errors import SetupError
 from aiquery.jsontext import to_json
-from aiquery.runtime.journal import Entry, Status
-
-if TYPE_CHECKING:
-    from aiquery.runtime.job import Job
-
-Row = dict[str, Any]
-"""A row's arguments by name, without those that are NULL."""
+from aiquery.runtime.job import Job
+from aiquery.runtime.journal import Entry
+from aiquery.runtime.outcome import Outcome, Row
 
 RESULT = "_result"
 """An argument by which `ai.sql` says which result a call belongs to."""
 
 _JSON_NULL = re.compile(rb"null(?<=[:,\[]null)")
-
-
-class Paused(RowError):
-    """The agent waits for an approval. The row is `interrupted`, and a resumed run leaves it so."""
-
-
-class Outcome(NamedTuple):
-    status: Status
-    value: Any = None
-    error: str | None = None
-
-    @property
-    def shown_status(self) -> Status:
-        """Only the journal tells an unfinished call from a failed one."""
-        return "failed" if self.status == "unfinished" else self.status
 
 
 class Result(Protocol):
@@ -51,7 +32,7 @@ class Result(Protocol):
     def fail_on_error(self) -> bool:
         """If so, a row that did not complete is stored as its error's text."""
 
-    def pack(self, outcome: Outcome, job: "Job") -> bytes: ...
+    def pack(self, outcome: Outcome, job: Job) -> bytes: ...
 
     def unpack(self, entries: Sequence[Entry | None]) -> pa.Array: ...
 
@@ -63,7 +44,7 @@ class Operation:
     function: str
     target: Target | None
     """None where each row names its `endpoint`."""
-    answer: Callable[["Job", Target, Row], Awaitable[Any]]
+    answer: Callable[[Job, Target, Row], Awaitable[Any]]
     """Gives a row's value, or raises a RowError."""
     result: Result
     per_row: bool
@@ -75,6 +56,8 @@ class Operation:
     """How an estimate counts this call."""
     parent_span: tuple[str, str] | None = None
     """The caller's trace and span, if one was active when the call was last bound."""
+    check: Callable[[Row], object] = lambda row: None
+    """Raises what a row's arguments would, without calling."""
 
     @functools.cached_property
     def call(self) -> str:

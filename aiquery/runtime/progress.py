@@ -1,18 +1,17 @@
 """One line on stderr: in a terminal or a notebook, and never in a pipe."""
 
 import asyncio
-import logging
 import shutil
 import sys
 import time
 from collections.abc import Callable
 
+from aiquery.client.caller import Activity
+
 _REDRAW_SECONDS = 0.25
 
-logger = logging.getLogger("aiquery")
 
-
-class Progress:
+class Progress(Activity):
     """Counts from the start of a statement. Statements that overlap share the line."""
 
     def __init__(self, enabled: bool) -> None:
@@ -30,17 +29,14 @@ class Progress:
         self.done += completed
         self.failed += not completed
 
-    def endpoint_down(self, name: str, since: str, cause: str) -> None:
+    def outage_began(self, name: str, since: str, cause: str) -> None:
         self._down_since[name] = since
         if not self.visible:
-            logger.warning(
-                "Endpoint '%s' is down since %s, and the statement waits for it: %s.", name, since, cause
-            )
+            super().outage_began(name, since, cause)
 
-    def outage_over(self, name: str, is_back: bool) -> None:
+    def outage_ended(self, name: str, is_back: bool) -> None:
         self._down_since.pop(name, None)
-        if is_back:
-            logger.info("Endpoint '%s' is back.", name)
+        super().outage_ended(name, is_back)
 
     def watch(self, statement: str, in_flight: Callable[[], int], idle: Callable[[], bool]) -> None:
         """Redraw the line until the work is done."""

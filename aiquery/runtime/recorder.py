@@ -28,7 +28,8 @@ class Recorder:
             self._journal.expire()
         return self._journal
 
-    def append(self, entries: Sequence[Entry], then: Committed) -> None:
+    def append(self, entries: Sequence[Entry], then: Committed = lambda error: None) -> None:
+        """If the commit fails, `then` gets the error, and the next read raises it."""
         if not self._waiting:
             asyncio.get_running_loop().call_soon(self.commit)
         self._entries += entries

@@ -4,13 +4,17 @@ A row is told by its request and by its `number` among the statement's rows with
 again are recognised by the label that `ai.sql` gives them, or else by their place.
 """
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import pyarrow as pa
+
+from aiquery.endpoints.target import Target
 from aiquery.errors import SetupError
 from aiquery.runtime.numbers import Numbers
-from aiquery.runtime.operation import Call
-from aiquery.udfs import Task
+from aiquery.runtime.operation import RESULT, Call, Operation, calls_of
+from aiquery.udfs import LABEL, PLACE, Task
 
 _THE_WAY_OUT = "Run the query through ai.sql, or give the call a rowKey."
 
@@ -27,6 +31,21 @@ class Batch(NamedTuple):
     labels: Sequence[int] | None
     places: Sequence[int] | None
     is_last: bool
+
+
+def batch_of(
+    operation: Operation, task: Task, rows: pa.RecordBatch, last: bool, resolve: Callable[[str], Target]
+) -> Batch:
+    """Separates the columns that say which rows these are from those that say what is asked."""
+    names = rows.schema.names
+    if RESULT in names and len(rows):
+        task = dataclasses.replace(task, result=rows[RESULT][0].as_py())
+    labels, places = (
+        rows[name].fill_null(0).to_pylist() if operation.per_row and name in names else None
+        for name in (LABEL, PLACE)
+    )
+    asked = rows.select([name for name in names if name not in (RESULT, LABEL, PLACE)])
+    return Batch(task, calls_of(operation, asked, resolve), labels, places, last)
 
 
 class FoundRow(NamedTuple):

@@ -3,25 +3,27 @@
 import asyncio
 import contextlib
 import logging
+import weakref
 from collections.abc import Sequence
 
 from aiquery.errors import (
     Abandoned,
     AiQueryError,
     JournalError,
-    NotTaken,
-    OutcomeUnknown,
     RowError,
     SetupError,
+    TransientError,
     excerpt,
 )
 from aiquery.runtime import collector
 from aiquery.runtime.advice import advised
-from aiquery.runtime.job import Job, Services
 from aiquery.runtime.journal import ANSWER, Entry
 from aiquery.runtime.keys import Elsewhere, Keyed
-from aiquery.runtime.operation import Call, Outcome, Paused
+from aiquery.runtime.operation import Call
+from aiquery.runtime.outcome import Outcome, Paused
+from aiquery.runtime.row_job import RowJob
 from aiquery.runtime.runs import Run
+from aiquery.runtime.services import Services
 from aiquery.runtime.statements import Claim
 
 logger = logging.getLogger("aiquery")
@@ -37,7 +39,8 @@ class Scheduler:
 
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._jobs: dict[tuple[Run, bytes], Job] = {}
+        self._jobs: dict[tuple[Run, bytes], RowJob] = {}
+        self._session_locks: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
 
     def submit(self, claim: Claim, rows: Keyed) -> None:
         """Start the calls that are neither stored nor under way."""
@@ -83,9 +86,6 @@ class Scheduler:
             )
         return entries
 
-    def in_flight(self) -> int:
-        return sum(len(lane.open_requests) for lane in self._services.lanes.values())
-
     @property
     def idle(self) -> bool:
         return not self._jobs
@@ -98,7 +98,7 @@ class Scheduler:
         jobs = list(self._jobs.values())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while jobs := [job for job in jobs if job.busy and not job.wanted]:
+                while jobs := [job for job in jobs if job.busy and not job.is_wanted()]:
                     await asyncio.sleep(0.01)
 
     async def abort(self) -> None:
@@ -117,7 +117,7 @@ class Scheduler:
                 entries = {ANSWER: entries[ANSWER]} if ANSWER in entries and place.may_take(key) else {}
             if entries:
                 taken[key] = {name: entry._replace(run=run.id, key=key) for name, entry in entries.items()}
-                recorder.append(list(taken[key].values()), lambda error: None)  # the next read raises it
+                recorder.append(list(taken[key].values()))
         return taken
 
     def _join(
@@ -128,7 +128,9 @@ class Scheduler:
             claim.run.hold()
             if not self._jobs:
                 collector.relax()
-            job = self._jobs[claim.run, key] = Job(self._services, key, call, claim, stored)
+            job = self._jobs[claim.run, key] = RowJob(
+                self._services, key, call, claim, stored, self._session_locks
+            )
             job.task = asyncio.create_task(self._work(job, running))
         elif claim in job.claims:
             return
@@ -137,7 +139,7 @@ class Scheduler:
         claim.unfinished += 1
         claim.unfinished_bytes += job.call.size
 
-    async def _work(self, job: Job, running: Elsewhere | None) -> None:
+    async def _work(self, job: RowJob, running: Elsewhere | None) -> None:
         outcome, entries = None, []
         try:
             if running and (ending := await self._wait_for(job, running)):
@@ -156,30 +158,30 @@ class Scheduler:
         finally:
             self._finish(job, outcome, entries)
 
-    async def _wait_for(self, job: Job, place: Elsewhere) -> Entry | None:
+    async def _wait_for(self, job: RowJob, place: Elsewhere) -> Entry | None:
         """How the same call ends in the other run."""
         if other := self._jobs.get((place.run, place.keys[job.key])):
             await asyncio.wait([other.task])
         stored = self._take_over(job.run, place, [job.key]).get(job.key, {})
-        job.go_on_from(stored)
+        job.steps = job.steps_from(self._services, stored)
         return _ending(stored, job.claims[0])
 
-    async def _outcome(self, job: Job) -> Outcome:
+    async def _outcome(self, job: RowJob) -> Outcome:
         while True:
             try:
-                return Outcome("completed", await job.operation.answer(job, job.call.target, job.call.row))
+                return Outcome("completed", await job.operation.answer(job, job.target, job.row))
             except Paused as error:
                 return Outcome("interrupted", error=str(error))
-            except (NotTaken, OutcomeUnknown) as error:
+            except TransientError as error:
                 return Outcome("unfinished", error=str(error))
             except RowError as error:
                 return Outcome("failed", error=str(error))
             except Abandoned:
-                if not job.wanted:  # a new statement may have joined while the job wound down
+                if not job.is_wanted():  # a new statement may have joined while the job wound down
                     raise
                 job.release_slots()
 
-    def _entries(self, job: Job, outcome: Outcome) -> list[Entry]:
+    def _entries(self, job: RowJob, outcome: Outcome) -> list[Entry]:
         value = job.operation.result.pack(outcome, job)
         if outcome.status in ("completed", "interrupted"):
             places = {ANSWER: job.claims[0].statement_id}
@@ -187,7 +189,7 @@ class Scheduler:
             places = {failure_name(claim): claim.statement_id for claim in job.claims}
         return [Entry(job.run.id, job.key, name, outcome.status, s, value) for name, s in places.items()]
 
-    def _finish(self, job: Job, outcome: Outcome | None, entries: list[Entry]) -> None:
+    def _finish(self, job: RowJob, outcome: Outcome | None, entries: list[Entry]) -> None:
         def committed(error: AiQueryError | None) -> None:
             if error:
                 self._stop(job, error)
@@ -197,10 +199,12 @@ class Scheduler:
         del self._jobs[job.run, job.key]
         if not self._jobs:
             collector.restore()
-        self._services.tracer.finish(job, outcome)
+        self._services.tracer.finish(job.trace, job, outcome)
         is_answered = bool(entries) and entries[0].name == ANSWER
         job.run.has_answers |= is_answered
-        self._services.recorder.append(entries if is_answered else entries + job.if_not_answered, committed)
+        self._services.recorder.append(
+            entries if is_answered else entries + job.steps.if_not_answered, committed
+        )
         if outcome:
             self._services.progress.count(outcome.status == "completed")
         for claim in job.claims:
@@ -218,7 +222,7 @@ class Scheduler:
             advice = "With failOnError => false, such errors are data."
             claim.execution.stop(advised(error, claim.run, self._services.settings, advice))
 
-    def _stop(self, job: Job, error: AiQueryError) -> None:
+    def _stop(self, job: RowJob, error: AiQueryError) -> None:
         for claim in job.claims:
             claim.execution.stop(advised(error, job.run, self._services.settings))
 

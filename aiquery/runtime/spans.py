@@ -3,17 +3,14 @@
 import contextvars
 import time
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aiquery.endpoints.target import Target
-from aiquery.errors import NotTaken, OutcomeUnknown
+from aiquery.errors import TransientError
 from aiquery.jsontext import Json, to_json
-from aiquery.protocols.base import Reply
-from aiquery.runtime.operation import Outcome
+from aiquery.protocols.messages import Reply
+from aiquery.runtime.outcome import CallRecord, Outcome
 from tracing_tables import Annotation, Log, Record, Span, new_span_id, new_trace_id, spans_from_mlflow
-
-if TYPE_CHECKING:
-    from aiquery.runtime.job import Job
 
 _OPERATIONS = {
     "AGENT": "invoke_agent",
@@ -22,7 +19,6 @@ _OPERATIONS = {
     "EMBEDDING": "embeddings",
     "TOOL": "execute_tool",
 }
-_MODEL_SPAN_TYPES = {"completions": "LLM", "embeddings": "EMBEDDING", "dataframe": "UNKNOWN"}
 _TOKEN_USAGE = "mlflow.chat.tokenUsage"
 # All that an agent's own spans keep where content is left out. Any other attribute may quote a prompt.
 _WITHOUT_CONTENT = (
@@ -33,8 +29,8 @@ _WITHOUT_CONTENT = (
     "gen_ai.usage.",
 )
 
-# The step that the running code is in. Tools that run side by side each have their own.
-_open_step: contextvars.ContextVar[str | None] = contextvars.ContextVar("open_step", default=None)
+# The span that the running code is in. Tools that run side by side each have their own.
+_open_span: contextvars.ContextVar[str | None] = contextvars.ContextVar("open_span", default=None)
 
 
 class CallTrace:
@@ -56,7 +52,7 @@ class CallTrace:
             span.attributes["http.response.status_code"] = status
         self.end(span, error)
 
-    def log_retry(self, span_id: str | None, error: NotTaken | OutcomeUnknown, delay: float) -> None:
+    def log_retry(self, span_id: str | None, error: TransientError, delay: float) -> None:
         event = "throttled" if error.status == 429 else "retry"
         attributes = {"http.response.status_code": error.status, "aiquery.delay_seconds": delay}
         self._logs.append(
@@ -75,7 +71,7 @@ class CallTrace:
     def open(self, name: str, attributes: Json, kind: Any = "INTERNAL") -> Span:
         now = time.time_ns()
         span = Span(
-            self.trace_id, new_span_id(), _open_step.get() or self.span_id, name, now, now, attributes, kind
+            self.trace_id, new_span_id(), _open_span.get() or self.span_id, name, now, now, attributes, kind
         )
         self._spans.append(span)
         return span
@@ -105,30 +101,28 @@ class CallTrace:
             attributes["gen_ai.usage.output_tokens"] = used["output_tokens"]
             self._tokens_in_children = True
 
-    def finish(self, job: "Job", outcome: Outcome | None) -> list[Record]:
+    def finish(self, call: CallRecord, outcome: Outcome | None) -> list[Record]:
         """All of the call's records. Without an outcome, its statement was stopped first."""
-        target, row = job.call.target, job.call.row
+        target, row = call.target, call.row
         outcome = outcome or Outcome("unfinished", error="The statement was stopped before the answer came.")
-        if job.reply and job.reply.tool_calls:
-            self._add_reported_tools(job.reply)
+        if call.reply and call.reply.tool_calls:
+            self._add_reported_tools(call.reply)
 
-        span_type = (
-            "AGENT" if target.kind == "agent" else _MODEL_SPAN_TYPES.get(target.protocol_name, "CHAT_MODEL")
-        )
+        span_type = "AGENT" if target.kind == "agent" else target.protocol.span_type
         inputs = {name: value for name, value in row.items() if name not in ("rowKey", "files")}
         value = {"dimensions": len(outcome.value) // 4} if isinstance(outcome.value, bytes) else outcome.value
         attributes = self.described(span_type, inputs, value)
-        session = (job.reply and job.reply.session_id) or row.get("sessionId")
+        session = (call.reply and call.reply.session_id) or row.get("sessionId")
         known = {
-            "aiquery.run": job.run.name,
+            "aiquery.run": call.run_name,
             "aiquery.endpoint": target.name,
             "aiquery.status": outcome.shown_status,
-            "aiquery.attempts": job.attempts,
+            "aiquery.attempts": call.attempts,
             "aiquery.row_key": _key_text(row["rowKey"]) if "rowKey" in row else None,
-            "aiquery.cost": job.cost,
-            "aiquery.input_tokens": job.input_tokens,
-            "aiquery.output_tokens": job.output_tokens,
-            "aiquery.agent_trace_id": job.reply and job.reply.agent_trace_id,
+            "aiquery.cost": call.cost,
+            "aiquery.input_tokens": call.input_tokens,
+            "aiquery.output_tokens": call.output_tokens,
+            "aiquery.agent_trace_id": call.reply and call.reply.agent_trace_id,
             "mlflow.llm.model": target.model,
             "gen_ai.request.model": target.model,
             "session.id": session,
@@ -137,19 +131,19 @@ class CallTrace:
         }
         attributes.update((name, value) for name, value in known.items() if value is not None)
         if not self._tokens_in_children:
-            self.add_tokens(attributes, job.input_tokens, job.output_tokens)
+            self.add_tokens(attributes, call.input_tokens, call.output_tokens)
         root = Span(
             self.trace_id,
             self.span_id,
             self._parent_id,
-            job.operation.function,
-            job.started_ns or 0,
+            call.function,
+            call.started_ns or 0,
             0,
             attributes,
         )
         self.end(root, outcome.error)
 
-        metadata = {"aiquery.function": job.operation.function} | (
+        metadata = {"aiquery.function": call.function} | (
             {"mlflow.trace.session": session} if session else {}
         )
         return [
@@ -157,7 +151,7 @@ class CallTrace:
             *self._spans,
             *self._logs,
             Annotation(self.trace_id, "METADATA", "metadata", metadata),
-            Annotation(self.trace_id, "TAG", "aiquery.run", job.run.name),
+            Annotation(self.trace_id, "TAG", "aiquery.run", call.run_name),
             Annotation(self.trace_id, "TAG", "aiquery.endpoint", target.name),
         ]
 
@@ -185,34 +179,32 @@ def _key_text(key: Any) -> str:
     return to_json(key).decode() if isinstance(key, dict | list) else str(key)
 
 
-class Step:
-    """A span around part of a call, such as a model's turn or a tool. Without tracing it records nothing."""
+class OpenSpan:
+    """A span around part of a call, such as a model's turn or a tool. Without a trace it records nothing."""
 
     outputs: Any = None
     error: str | None = None
     reply: Reply | None = None
     """Its tokens go on this span."""
 
-    def __init__(self, job: "Job", name: str, span_type: str, inputs: Any) -> None:
-        self._job = job
-        self._name = name
-        self._span_type = span_type
-        self._inputs = inputs
+    def __init__(
+        self, trace: CallTrace | None, call: CallRecord, name: str, span_type: str, inputs: Any
+    ) -> None:
+        self._trace, self._call = trace, call
+        self._name, self._span_type, self._inputs = name, span_type, inputs
 
-    def __enter__(self) -> "Step":
-        self._job.check_wanted()
-        self._trace = self._job.start_trace()
+    def __enter__(self) -> "OpenSpan":
         if self._trace:
             self._span = self._trace.open(self._name, {})
-            self._token = _open_step.set(self._span.span_id)
+            self._token = _open_span.set(self._span.span_id)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if not self._trace:
             return
-        _open_step.reset(self._token)
+        _open_span.reset(self._token)
         # The wait for the row's first slot is no part of the call.
-        self._span.start_ns = max(self._span.start_ns, self._job.started_ns or 0)
+        self._span.start_ns = max(self._span.start_ns, self._call.started_ns or 0)
         attributes = self._span.attributes = self._trace.described(
             self._span_type, self._inputs, self.outputs
         )

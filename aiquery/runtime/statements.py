@@ -7,7 +7,7 @@ import secrets
 import time
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from aiquery.endpoints.target import Target
@@ -91,8 +91,8 @@ class Claim:
     closed: bool = False
     unfinished: int = 0
     unfinished_bytes: int = 0
-    behind_in_session: int = 0
-    """Unfinished rows that cannot take a slot yet."""
+    waiting: int = 0
+    """Unfinished rows that cannot use a slot for now: they wait for a retry, or for their session's turn."""
     targets: set[Target] = field(default_factory=set)
     """Those that its rows have named so far."""
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -106,6 +106,22 @@ class Claim:
     def alive(self) -> bool:
         return not self.closed and self.execution.stopped is None
 
+    def withdraw(self) -> None:
+        self.closed = True
+        self.execution.claims = {
+            owner: claim for owner, claim in self.execution.claims.items() if claim is not self
+        }
+
+    @contextlib.contextmanager
+    def set_aside(self, rows: int) -> Iterator[None]:
+        """Meanwhile there is room to read as many others."""
+        self.waiting += rows
+        self.changed.set()
+        try:
+            yield
+        finally:
+            self.waiting -= rows
+
     async def until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
         """Wait for the condition, the time limit, or the execution to stop."""
         with contextlib.suppress(TimeoutError):
@@ -116,17 +132,18 @@ class Claim:
 
 
 class Statements:
-    def __init__(self, recorder: Recorder, numbers: NumberStore, namespace: str, exclusive: bool) -> None:
+    def __init__(self, recorder: Recorder, namespace: str | None) -> None:
         self.open_blocks: list[tuple[int, Block]] = []
         """The `ai.run` blocks that are open, each with its thread."""
         self.never_entered: list[str] = []
         """The names of the `ai.run` blocks that were made, and have not been opened."""
-        self.numbers = numbers
+        self.numbers = NumberStore()
         self.failed: deque[Statement] = deque(maxlen=_MOST_FAILED_STATEMENTS)
         """The latest outside any named run. Their models' answers go to whoever asks next."""
         self._recorder = recorder
-        self._namespace = namespace
-        self._exclusive = exclusive
+        self.is_shared = namespace is not None
+        """Whether other processes, with the same namespace, have other rows of the same executions."""
+        self._namespace = namespace or secrets.token_hex()
         self._executions: OrderedDict[str, Execution] = OrderedDict()
         self._results: OrderedDict[str, Statement] = OrderedDict()
         self._runs: weakref.WeakValueDictionary[str, Run] = weakref.WeakValueDictionary()
@@ -205,7 +222,7 @@ class Statements:
         return next((execution for execution in executions if of is None or of in execution.looks), None)
 
     def _run(self, name: str) -> Run:
-        return self._runs.setdefault(name, Run(name, True, self._recorder, self._exclusive))
+        return self._runs.setdefault(name, Run(name, True, self._recorder, not self.is_shared))
 
     def _own_statement(self, execution: Execution, task: Task) -> Statement:
         if task.query not in execution.own:

@@ -8,21 +8,16 @@ import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from aiquery.endpoints.credentials import Declared
 from aiquery.endpoints.workspace import Workspace
-from aiquery.errors import JournalError, SetupError, require_extra
+from aiquery.errors import SetupError, disk_errors, require_extra
 from aiquery.folders import make_private
+from aiquery.http.auth import Declared
 from aiquery.runtime.loop import BackgroundLoop
-from aiquery.runtime.operation import Outcome
+from aiquery.runtime.outcome import CallRecord, Outcome
 from aiquery.runtime.spans import CallTrace
 from aiquery.settings import Otlp, Settings
 from tracing_tables import Metric, OtlpExporter, Record, TraceWriter
-
-if TYPE_CHECKING:
-    from aiquery.runtime.job import Job
 
 logger = logging.getLogger("aiquery")
 
@@ -56,14 +51,14 @@ class Tracer:
     def begin(self, parent: tuple[str, str] | None) -> CallTrace | None:
         return CallTrace(parent, self._settings.trace_content) if self.enabled else None
 
-    def finish(self, job: "Job", outcome: Outcome | None) -> None:
-        if job.trace is None or job.started_ns is None:
+    def finish(self, trace: CallTrace | None, call: CallRecord, outcome: Outcome | None) -> None:
+        if trace is None or call.started_ns is None:
             return
-        self._records += job.trace.finish(job, outcome)
-        labels = job.call.target.name, job.run.name
+        self._records += trace.finish(call, outcome)
+        labels = call.target.name, call.run_name
         self._counts["aiquery.calls", *labels, outcome.status if outcome else "cancelled"] += 1
-        self._counts["aiquery.tokens", *labels, "input"] += job.input_tokens or 0
-        self._counts["aiquery.tokens", *labels, "output"] += job.output_tokens or 0
+        self._counts["aiquery.tokens", *labels, "input"] += call.input_tokens or 0
+        self._counts["aiquery.tokens", *labels, "output"] += call.output_tokens or 0
 
     def spool(self) -> None:
         if self.writer is None or not self._records:
@@ -88,15 +83,9 @@ class Tracer:
             with self._disk_errors():
                 self.writer.close()
 
-    @contextlib.contextmanager
-    def _disk_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise JournalError(
-                f"Cannot write spans to the warehouse {self._settings.warehouse}: {error.strerror or error}. "
-                "Free space on its disk, or set another."
-            ) from None
+    def _disk_errors(self) -> contextlib.AbstractContextManager[None]:
+        doing = f"write spans to the warehouse {self._settings.warehouse}"
+        return disk_errors(doing, "Free space on its disk, or set another.")
 
 
 def active_span() -> tuple[str, str] | None:

@@ -1,115 +1,84 @@
-"""A sliding window over a stream of rows."""
+"""How far a call reads ahead of its answers. Every way of handing over rows goes through this."""
 
-import itertools
-import time
-from collections import deque
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
-import pyarrow as pa
-
+from aiquery.client.limits import concurrency
+from aiquery.errors import AiQueryError, CancelledError
+from aiquery.runtime.advice import advised
 from aiquery.runtime.journal import Entry
-from aiquery.runtime.operation import Operation
+from aiquery.runtime.keys import keyed
 from aiquery.runtime.rows import Batch
-from aiquery.runtime.statements import Claim
-from aiquery.udfs import Task
+from aiquery.runtime.scheduler import Scheduler
+from aiquery.runtime.services import Services
+from aiquery.runtime.statements import Claim, Statements
 
-if TYPE_CHECKING:
-    from aiquery.runtime.runtime import Runtime
-
-# How long a consumer may go without a heartbeat, through which it can stop us.
-_HEARTBEAT_SECONDS = 0.1
-# Results leave in order, so rows behind a slow one pile up. Only their keys are in memory. How many
-# may do so grows with the rows delivered, so that a LIMIT does not pay for a long read-ahead.
-_WINDOWS_AHEAD_AT_FIRST = 8
-_AHEAD_PER_ROW_DELIVERED = 16
-_MOST_AHEAD = 50_000
-_MOST_IN_ONE_DELIVERY = 2048
-_BYTES_IN_ONE_DELIVERY = 16 * 2**20
-_ROWS_A_READ = 128
+_MOST_UNFINISHED_BYTES = 256 * 2**20
+_MOST_SET_ASIDE = 4096
+STOP_GRACE_SECONDS = 1.0
+"""A stopped statement waits this long for its calls in flight. Slower ones are stored when they arrive."""
 
 
 class Window:
-    """Implements `udfs.Stream`."""
+    """One claim's rows that have been handed over, and are not finished. Use it on the event loop."""
 
-    def __init__(self, runtime: "Runtime", operation: Operation, task: Task) -> None:
-        self._runtime = runtime
-        self._operation = operation
-        self._task = task
-        self._keys: deque[bytes | None] = deque()
-        self._ready = 0
-        self._delivered = 0
-        self._opened = self._last_delivery = time.monotonic()
-        self._claim: Claim = runtime.loop.call(runtime.statements.claim, task, operation, self)
+    def __init__(
+        self, services: Services, statements: Statements, scheduler: Scheduler, claim: Claim
+    ) -> None:
+        self.claim = claim
+        self._services, self._statements, self._scheduler = services, statements, scheduler
 
-    def exchange(self, rows: pa.RecordBatch | None, last: bool) -> tuple[pa.Array, int]:
-        batch = None if rows is None else self._runtime.batch(self._operation, self._task, rows, last)
-        entries, room = self._runtime.wait(self._advance(batch, last))
-        if entries:
-            self._runtime.tracer.flush()
-        return self._operation.result.unpack(entries), room
+    def size(self) -> int:
+        """How many rows it takes to keep all the slots of the claim's endpoints busy."""
+        settings, shares = self._services.settings, self._services.client.shares
+        rows = 0
+        for named in filter(None, self.claim.targets or [self.claim.operation.target]):
+            target = named.loop_over or named
+            rows += concurrency(target, settings, shares) * (
+                target.settings.batch_size if target.batches else 1
+            )
+        return rows or max(1, settings.max_concurrency // shares)
 
-    def close(self) -> None:
-        def give_up() -> None:
-            self._claim.closed = True
-            self._claim.execution.claims.pop((self, self._claim.statement), None)
+    def room(self) -> int:
+        """How many more rows to read, up to twice the window's size. Zero until half a window is free."""
+        claim = self.claim
+        if claim.unfinished_bytes > _MOST_UNFINISHED_BYTES:
+            return 0
+        size = self.size()
+        room = 2 * size - claim.unfinished + min(claim.waiting, _MOST_SET_ASIDE)
+        return room if 2 * room >= size else 0
 
-        self._runtime.loop.post(give_up)
+    async def start(self, batch: Batch) -> list[bytes | None]:
+        """Start the rows' calls, and return their keys."""
+        claim, services, scheduler = self.claim, self._services, self._scheduler
+        try:
+            rows = keyed(claim, batch, self._statements.failed, self._statements.is_shared)
+            if rows.calls:
+                claim.targets.update(call.target for call in rows.calls)
+                services.progress.watch(claim.execution.id, services.client.in_flight, lambda: scheduler.idle)
+                scheduler.submit(claim, rows)
+        except AiQueryError as error:
+            claim.execution.stop(advised(error, claim.run, services.settings))
+            await self.raise_if_stopped()
+        remaining = iter(rows.keys)
+        return [call and next(remaining) for call in batch.calls]
 
-    async def _advance(self, batch: Batch | None, last: bool) -> tuple[list[Entry | None], int]:
-        runtime, claim = self._runtime, self._claim
-        runtime.statements.execution(self._task.execution)
-        await runtime.raise_if_stopped(claim)
-        if batch:
-            self._keys += await runtime.start(claim, batch)
-        await claim.until(lambda: self._worth_a_turn(last), _HEARTBEAT_SECONDS)
-        await runtime.raise_if_stopped(claim)
+    def touch(self, execution: str) -> None:
+        """An execution that is idle for long is forgotten."""
+        self._statements.execution(execution)
 
-        self._count_ready()
-        entries = []
-        if self._ready and self._may_deliver(last):
-            count = self._ready if runtime.tracer.enabled else min(self._ready, _MOST_IN_ONE_DELIVERY)
-            entries = self._take(count)
-            self._ready -= len(entries)
-            self._delivered += len(entries)
-            if len(entries) == count:
-                self._last_delivery = time.monotonic()
-        return entries, self._room()
+    def is_running(self, key: bytes | None) -> bool:
+        return self._scheduler.is_running(self.claim, key)
 
-    def _take(self, most: int) -> list[Entry | None]:
-        entries: list[Entry | None] = []
-        size = 0
-        while len(entries) < most and size < _BYTES_IN_ONE_DELIVERY:
-            keys = [self._keys.popleft() for _ in range(min(most - len(entries), _ROWS_A_READ))]
-            entries += (read := self._runtime.results(self._claim, keys))
-            size += sum(len(entry.value) for entry in read if entry)
-        return entries
+    def results(self, keys: Sequence[bytes | None]) -> list[Entry | None]:
+        if self._scheduler.idle:
+            self._services.progress.rest()
+        return self._scheduler.results(self.claim, keys) if any(keys) else [None] * len(keys)
 
-    def _worth_a_turn(self, last: bool) -> bool:
-        if not self._claim.unfinished:
-            return True
-        if last or not self._runtime.room(self._claim):
-            return False
-        self._count_ready()
-        return self._room() > 0
-
-    def _count_ready(self) -> None:
-        for key in itertools.islice(self._keys, self._ready, None):
-            if self._runtime.scheduler.is_running(self._claim, key):
-                break
-            self._ready += 1
-
-    def _room(self) -> int:
-        earned = min(_AHEAD_PER_ROW_DELIVERED * (self._delivered + self._ready), _MOST_AHEAD)
-        ahead = _WINDOWS_AHEAD_AT_FIRST * self._runtime.window_size(self._claim) + earned
-        ahead += self._claim.behind_in_session
-        # Rows that are stored or shared cost no call, so they may come faster than the window's size.
-        unpaid = 0 if self._claim.unfinished else min(self._delivered // 4, _MOST_IN_ONE_DELIVERY)
-        return max(0, min(max(self._runtime.room(self._claim), unpaid), ahead - len(self._keys)))
-
-    def _may_deliver(self, last: bool) -> bool:
-        """Spans are made readable before their results leave. Ever longer waits keep the files few."""
-        if not self._runtime.tracer.enabled or self._ready >= 4 * _MOST_IN_ONE_DELIVERY:
-            return True
-        now = time.monotonic()
-        ended = last and self._ready == len(self._keys)
-        return ended or now - self._last_delivery >= min((now - self._opened) / 3, 60)
+    async def raise_if_stopped(self) -> None:
+        if (error := self.claim.execution.stopped) is not None:
+            self._statements.fail(self.claim.execution)
+            if not isinstance(error, CancelledError):
+                await self._scheduler.drain(STOP_GRACE_SECONDS)
+            self._services.recorder.commit()
+            self._services.progress.rest()
+            raise type(error)(*error.args)

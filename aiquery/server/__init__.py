@@ -1,4 +1,4 @@
 """`aiquery serve`: the agent loop behind the Supervisor API.
 
-lifecycle -> guard -> routes -> orders -> runs -> store, traces
+lifecycle -> guard -> routes -> requests -> runs -> store, traces
 """

@@ -13,7 +13,7 @@ from tracing_tables import is_loopback
 DEFAULT_KEY_VARIABLE = "AIQUERY_API_KEY"
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     """A request that starts no run, and the HTTP status that says why."""
 
     def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
@@ -45,15 +45,17 @@ class Guard:
         """A web page can reach loopback under a name of its own, or with a form. It cannot hide either."""
         host = re.sub(r":\d+$", "", headers.get("host", "")).strip("[]").lower()
         if self.is_local and not is_loopback(host):
-            raise Refusal(403, "This server answers only as localhost. Use that in its URL.")
+            raise HttpError(403, "This server answers only as localhost. Use that in its URL.")
         scheme, _, key = headers.get("authorization", "").partition(" ")
         if self.key and not (
             scheme.lower() == "bearer" and hmac.compare_digest(os.fsencode(key), os.fsencode(self.key))
         ):
-            raise Refusal(401, "Send the server's API key as a bearer token.", {"WWW-Authenticate": "Bearer"})
+            raise HttpError(
+                401, "Send the server's API key as a bearer token.", {"WWW-Authenticate": "Bearer"}
+            )
         has_body = headers.get("content-length", "0") != "0" or "transfer-encoding" in headers
         if (
             has_body
             and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json"
         ):
-            raise Refusal(415, "Send the body as application/json.")
+            raise HttpError(415, "Send the body as application/json.")

@@ -1,7 +1,6 @@
-"""Starts and stops the server. It runs on its runtime's event loop, so nothing in it needs a lock."""
+"""Starts and stops the server. It runs on one event loop, so nothing in it needs a lock."""
 
 import contextlib
-import functools
 import logging
 import socket
 from collections.abc import Iterator
@@ -9,12 +8,11 @@ from collections.abc import Iterator
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from aiquery.agents.conversation import Agents
 from aiquery.errors import SetupError
-from aiquery.functions import SIGNATURES, make_operation
-from aiquery.functions.tools import Toolbox
-from aiquery.runtime.runtime import Runtime
+from aiquery.runtime.services import Services
 from aiquery.server.guard import Guard
-from aiquery.server.orders import Menu
+from aiquery.server.requests import Offer
 from aiquery.server.routes import BASE_PATH, application
 from aiquery.server.runs import Runs
 from aiquery.settings import Settings
@@ -32,22 +30,19 @@ _HEADER_BYTES = 64 * 1024
 @contextlib.contextmanager
 def serving(settings: Settings, host: str, port: int) -> Iterator[str]:
     """Serve for the length of the block, which gets the base URL. Leaving it waits for the calls in flight."""
-    guard, menu = Guard.of(host, settings.server), Menu.of(settings)
+    guard, offer = Guard.of(host, settings.server), Offer.of(settings)
     # A journal of its own keeps the server's steps out of `aiquery runs`.
     settings = settings.model_copy(update={"state_dir": settings.state_dir / "server", "progress": False})
     # A client is waiting, and has retries of its own.
     settings = settings.model_copy(update={"outage_timeout": min(settings.outage_timeout, _OUTAGE_SECONDS)})
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_listen(host, port))
-        toolbox = Toolbox(settings, (), None)
-        runtime = Runtime(settings, SIGNATURES, functools.partial(make_operation, settings, toolbox))
-        runtime.on_close.append(toolbox.close)
-        stack.callback(runtime.close)
-        loop = runtime.loop
-        runs = loop.call(Runs, runtime.services, toolbox, menu)
+        services = stack.enter_context(contextlib.closing(Services(settings)))
+        loop = services.loop
+        runs = loop.call(Runs, Agents(services, {}, None), offer)
         stack.callback(lambda: loop.wait(runs.close()))
         for model in settings.server.models:
-            runtime.resolve(f"supervisor/{model}")  # a wrong name shows now
+            services.resolve(f"supervisor/{model}")  # a wrong name shows now
         loop.wait(runs.check_required_names())
         loop.wait(runs.resume())
 

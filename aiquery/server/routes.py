@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler
 from aiquery.errors import AiQueryError, SetupError, excerpt
 from aiquery.jsontext import Json
 from aiquery.server.events import events
-from aiquery.server.guard import Guard, Refusal
+from aiquery.server.guard import Guard, HttpError
 from aiquery.server.run import CANCELLED, ServedRun
 from aiquery.server.runs import Runs
 
@@ -30,16 +30,16 @@ def application(runs: Runs, guard: Guard, max_body_bytes: int) -> web.Applicatio
 
     async def create(request: web.Request) -> web.StreamResponse:
         run = await runs.start(await _body(request, max_body_bytes), request.headers.get("traceparent", ""))
-        if run.order.body.background:
+        if run.request.body.background:
             return _json(run.response)
         try:
-            return await (_streamed(run, request) if run.order.body.stream else _whole(run))
+            return await (_streamed(run, request) if run.request.body.stream else _whole(run))
         finally:
             run.stop(CANCELLED)  # nobody could fetch the answer of a client that has left
 
     async def retrieve(request: web.Request) -> web.Response:
         if request.query.get("stream") == "true":
-            raise Refusal(400, "A background response cannot be streamed. Poll it.")
+            raise HttpError(400, "A background response cannot be streamed. Poll it.")
         return _found(runs.get(request.match_info["id"]), request)
 
     async def cancel(request: web.Request) -> web.Response:
@@ -50,8 +50,8 @@ def application(runs: Runs, guard: Guard, max_body_bytes: int) -> web.Applicatio
         try:
             guard.check(request.headers)
             return await handler(request)
-        except Refusal as refusal:
-            return _error(refusal.status, str(refusal), refusal.headers)
+        except HttpError as error:
+            return _error(error.status, str(error), error.headers)
         except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
             return _error(
                 error.status,
@@ -77,11 +77,11 @@ async def _body(request: web.Request, limit: int) -> Any:
             async with asyncio.timeout(_SILENT_SECONDS):
                 chunk = await request.content.readany()
         except (TimeoutError, web.RequestPayloadError):
-            raise Refusal(400, "The body stopped before its end, or its chunks are malformed.") from None
+            raise HttpError(400, "The body stopped before its end, or its chunks are malformed.") from None
         if not chunk:
             return _decoded(body)
         body += chunk
-    raise Refusal(413, f"The body is larger than max_request_bytes={limit}.")
+    raise HttpError(413, f"The body is larger than max_request_bytes={limit}.")
 
 
 def _decoded(body: bytearray) -> Any:
@@ -89,7 +89,7 @@ def _decoded(body: bytearray) -> Any:
         value = orjson.loads(body)
         orjson.dumps([[[[value]]]])  # it reads deeper nesting than it writes, and we write it inside our own
     except (orjson.JSONDecodeError, orjson.JSONEncodeError) as error:
-        raise Refusal(400, f"The body is not usable JSON: {error}.") from None
+        raise HttpError(400, f"The body is not usable JSON: {error}.") from None
     return value
 
 
@@ -114,7 +114,7 @@ async def _streamed(run: ServedRun, request: web.Request) -> web.StreamResponse:
 
 def _found(response: Json | None, request: web.Request) -> web.Response:
     if response is None:
-        raise Refusal(
+        raise HttpError(
             404,
             f"There is no response '{excerpt(request.match_info['id'])}'. "
             "Only background responses are kept, for 30 days.",

@@ -1,4 +1,4 @@
-"""One served response, from its order to its end."""
+"""One served response, from its request to its end."""
 
 import asyncio
 import logging
@@ -7,38 +7,34 @@ import time
 from collections.abc import Callable
 from typing import cast
 
-from aiquery.agents.loop import AgentLoop, tokens_used
+from aiquery.agents.conversation import Agents
+from aiquery.agents.hosted_tools import gather_tools
+from aiquery.agents.own_loop import OwnLoop
 from aiquery.agents.tool import SignInNeeded, Tool, declaration
-from aiquery.agents.toolset import gather_tools
 from aiquery.endpoints.target import Target
-from aiquery.errors import Abandoned, AiQueryError, CancelledError, excerpt
-from aiquery.functions.results import TEXT, Values
-from aiquery.functions.tools import Toolbox
+from aiquery.errors import Abandoned, AiQueryError, excerpt
 from aiquery.jsontext import Json
 from aiquery.protocols import responses
-from aiquery.protocols.base import Reply, Request
-from aiquery.runtime.job import Job, Services
-from aiquery.runtime.operation import Call, Operation, Outcome, Row
-from aiquery.runtime.runs import Run
-from aiquery.runtime.samples import Block
+from aiquery.protocols.messages import Reply, Request
+from aiquery.runtime.job import Job
+from aiquery.runtime.outcome import Outcome
+from aiquery.runtime.recorder import Recorder
 from aiquery.runtime.spans import CallTrace
-from aiquery.runtime.statements import Claim, Execution, Statement
-from aiquery.server.orders import Order
-from aiquery.server.traces import Tables, mlflow_trace
+from aiquery.runtime.steps import Steps
+from aiquery.server.requests import CheckedRequest
+from aiquery.server.traces import TraceTables, mlflow_trace
 from tracing_tables import Span
 
 logger = logging.getLogger("aiquery")
 
 CANCELLED = {"status": "cancelled"}
 
-# A background response is a run of the journal, with this one call in it.
 _KEY = b"response"
-_TEXT = Values(TEXT, False)
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
-def new_response(order: Order) -> Json:
-    body = order.body
+def new_response(request: CheckedRequest) -> Json:
+    body = request.body
     return {
         "id": f"resp_{secrets.token_hex(24)}",
         "object": "response",
@@ -62,42 +58,35 @@ def failure(code: str, message: object) -> Json:
 
 
 class ServedRun:
-    """Its job refers to it, so it keeps no job: a cycle would hold every request until the collector runs."""
+    """A response that is being worked on. A background one is a run of the journal, with one job in it."""
 
     task: asyncio.Task[None]
 
     def __init__(
         self,
-        services: Services,
-        toolbox: Toolbox,
-        order: Order,
+        agents: Agents,
+        request: CheckedRequest,
         target: Target,
         response: Json,
         save: Callable[[Json], None],
     ) -> None:
-        self.order = order
+        self.request = request
         self.response = response
         self.changed = asyncio.Event()
         """Set when the response has a new item."""
-        self._services = services
-        self._toolbox = toolbox
-        self._target = target
+        self._agents = agents
         self._save = save
         self._ending: Json | None = None
-        self._replayed: list[Reply] = []
+        self._tokens = {"input_tokens": 0, "output_tokens": 0}
         self._shown_before = {item["id"] for item in response["output"]}
-        run = Run(response["id"], False, services.recorder, exclusive=False, salt=secrets.token_bytes(16))
-        self._execution = Execution(response["id"])
-        self._statement = Statement(response["id"], Block(run, services.numbers.table()), None)
-        self._steps = {}
-        if order.body.background:
-            run.hold()
-            self._steps = services.recorder.read(run.id, [_KEY]).get(_KEY, {})
-        self._destination = order.body.trace_destination or services.settings.trace_destination
-        self._trace = None
-        if self._destination or order.body.databricks_options.return_trace:
-            self._trace = CallTrace(order.parent_span, services.settings.trace_content)
-            response["metadata"] = {**response["metadata"], "trace_id": f"tr-{self._trace.trace_id}"}
+        body, name = request.body, response["id"]
+        inputs = {"request": body.input, "instructions": body.instructions, "tools": body.tools}
+        steps = _steps(agents.services.recorder if body.background else None, name)
+        self._job = Job(agents.services, "responses", target, inputs, name, steps)
+        self._destination = body.trace_destination or agents.settings.trace_destination
+        if self._destination or body.databricks_options.return_trace:
+            self._job.trace = CallTrace(request.parent_span, agents.settings.trace_content)
+            response["metadata"] = {**response["metadata"], "trace_id": f"tr-{self._job.trace.trace_id}"}
 
     @property
     def has_ended(self) -> bool:
@@ -105,13 +94,13 @@ class ServedRun:
 
     def stop(self, ending: Json | None) -> None:
         """Start no more turns or tools. Those in progress finish. Without an ending, a restart goes on."""
-        self._execution.stop(CancelledError())
+        self._job.is_stopped = True
         if ending and self._ending is None:
             self._ending = ending
             self._update(ending)
 
-    async def work(self, tables: Tables) -> None:
-        job, seconds = self._job(), self._services.settings.background_timeout
+    async def work(self, tables: TraceTables) -> None:
+        job, seconds = self._job, self._agents.settings.background_timeout
         too_long = failure("timeout", f"The run took more than background_timeout={seconds:g} seconds.")
         deadline = asyncio.get_running_loop().call_later(seconds, self.stop, too_long)
         try:
@@ -119,25 +108,15 @@ class ServedRun:
             ending = self._ending = self._ending or outcome
             traced = await self._write_trace(job, ending, tables)
             if ending:
-                self._update(ending | traced | {"usage": self._usage(job)})
+                usage = self._tokens | {"total_tokens": sum(self._tokens.values())}
+                self._update(ending | traced | {"usage": usage})
         finally:
             deadline.cancel()
             job.release_slots()
 
-    def _job(self) -> Job:
-        body, operation = (
-            self.order.body,
-            Operation("responses", self._target, self._answer, _TEXT, True, (), {}),
-        )
-        claim = Claim(self._execution, self._statement, operation)
-        row = {"request": body.input, "instructions": body.instructions, "tools": body.tools}
-        job = Job(self._services, _KEY, Call(_KEY, self._target, row, 0), claim, self._steps)
-        job.trace = self._trace
-        return job
-
     async def _outcome(self, job: Job) -> Json | None:
         try:
-            await self._answer(job, self._target, job.call.row)
+            await self._answer(job)
         except Abandoned:
             return None
         except AiQueryError as error:
@@ -147,13 +126,17 @@ class ServedRun:
             return failure("server_error", f"Unexpected {type(error).__name__} in aiquery: {excerpt(error)}.")
         return {"status": "completed"}
 
-    async def _answer(self, job: Job, target: Target, row: Row) -> None:
-        order = self.order
-        functions = [Tool(declaration(f["name"], None, _NO_PARAMETERS) | f, None) for f in order.functions]
-        tools = await gather_tools(job, self._toolbox, functions, order.hosted)
-        loop = AgentLoop(job, self._toolbox, cast(Target, target.loop_over), tools, "turn", self._add)
-        self._replayed = loop.replayed
-        await loop.run(Request(order.body.input, instructions=order.body.instructions, decided=order.decided))
+    async def _answer(self, job: Job) -> None:
+        request = self.request
+        functions = [Tool(declaration(f["name"], None, _NO_PARAMETERS) | f, None) for f in request.functions]
+        tools = await gather_tools(job, self._agents, functions, request.hosted)
+        loop = OwnLoop(job, self._agents, tools, cast(Target, job.target.loop_over), "turn", self._add)
+        try:
+            await loop.run(
+                Request(request.body.input, instructions=request.body.instructions, decided=request.decided)
+            )
+        finally:
+            self._tokens = loop.tokens_used()
 
     def _add(self, item: Json) -> None:
         """A tool's call is stored before it runs, so even a response that cannot be resumed shows it."""
@@ -166,21 +149,17 @@ class ServedRun:
     def _update(self, fields: Json) -> None:
         """An end that a client has seen must not be undone by a crash."""
         self.response |= fields
-        if self.order.body.background:
+        if self.request.body.background:
             self._save(self.response)
 
-    def _usage(self, job: Job) -> Json:
-        used = tokens_used(job, self._replayed)
-        return used | {"total_tokens": sum(used.values())}
-
-    async def _write_trace(self, job: Job, ending: Json | None, tables: Tables) -> Json:
+    async def _write_trace(self, job: Job, ending: Json | None, tables: TraceTables) -> Json:
         """Write the spans, and give the response's field for them if it asked for that."""
         if job.trace is None:
             return {}
         job.begin()
         job.reply = responses.parse({"output": self.response["output"]})
         records = job.trace.finish(job, _as_outcome(ending, job.reply) if ending else None)
-        if self.order.parent_span:
+        if self.request.parent_span:
             # The caller's own span stands for this call in `ai_calls`.
             del cast(Span, records[0]).attributes["aiquery.run"]
         if self._destination:
@@ -188,8 +167,16 @@ class ServedRun:
                 await tables.write(self._destination, records)
             except Exception as error:  # the answer is paid for, and goes out all the same
                 logger.error("Cannot write spans to %s: %s", self._destination, error)
-        wanted = self.order.body.databricks_options.return_trace
+        wanted = self.request.body.databricks_options.return_trace
         return {"databricks_output": {"trace": mlflow_trace(records)}} if wanted else {}
+
+
+def _steps(recorder: Recorder | None, name: str) -> Steps:
+    """Only a background response is ever resumed, so the others need no journal."""
+    if recorder is None:
+        return Steps(None, 0, secrets.token_bytes(16), _KEY, name, {})
+    run, salt = recorder.journal.open_run(name, generated=False, exclusive=False)
+    return Steps(recorder, run, salt, _KEY, name, recorder.read(run, [_KEY]).get(_KEY, {}))
 
 
 def _as_outcome(ending: Json, reply: Reply) -> Outcome:

@@ -1,67 +1,62 @@
 """The runs in progress, and the stored ones. Lives on the runtime's event loop."""
 
 import asyncio
-import dataclasses
 import logging
-from collections.abc import Sequence
 
-from aiquery.agents.protection import check_required_names
+from aiquery.agents.conversation import Agents
+from aiquery.agents.hosted_tools import check_required_names
 from aiquery.endpoints.target import Target
 from aiquery.errors import AiQueryError, JournalError, SetupError
-from aiquery.functions.tools import Toolbox
 from aiquery.jsontext import Json
 from aiquery.protocols.supervisor import Hosted
-from aiquery.runtime.job import Services
-from aiquery.runtime.journal import Entry
-from aiquery.runtime.recorder import Recorder
-from aiquery.server.guard import Refusal
-from aiquery.server.orders import Menu, Order
+from aiquery.server.guard import HttpError
+from aiquery.server.requests import CheckedRequest, Offer
 from aiquery.server.run import CANCELLED, ServedRun, failure, new_response
-from aiquery.server.store import Store
-from aiquery.server.traces import Tables
+from aiquery.server.store import ResponseStore
+from aiquery.server.traces import TraceTables
 
 logger = logging.getLogger("aiquery")
 
 
 class Runs:
-    def __init__(self, services: Services, toolbox: Toolbox, menu: Menu) -> None:
-        self._services = services
-        unrecorded = _NoRecorder(services.settings.state_dir, services.tracer.spool)
-        self._unrecorded = dataclasses.replace(services, recorder=unrecorded)
-        self._toolbox = toolbox
-        self._menu = menu
-        self._store = Store(services.settings.state_dir)
-        self._tables = Tables(services.settings, services.tracer)
+    def __init__(self, agents: Agents, offer: Offer) -> None:
+        self._agents = agents
+        self._services = services = agents.services
+        self._offer = offer
+        self._store = ResponseStore(services.settings.state_dir)
+        self._tables = TraceTables(services.settings, services.tracer)
         self._active: dict[str, ServedRun] = {}
         # Responses that the disk refused. They are served from here for as long as we live.
         self._unsaved: dict[str, Json] = {}
         self._closing = False
 
     async def check_required_names(self) -> None:
-        offered = [Hosted(*tool.partition(":")[::2]) for tool in self._menu.tools]
-        await check_required_names(self._services, self._toolbox, offered)
+        offered = [Hosted(*tool.partition(":")[::2]) for tool in self._offer.tools]
+        await check_required_names(self._agents, offered)
 
     async def resume(self) -> None:
         """Go on with the background runs that the last server left. Their steps are in the journal."""
         unfinished, journal = self._store.unfinished(), self._services.recorder.journal
         for leftover in {run.name for run in journal.runs()} - {response["id"] for response, _ in unfinished}:
             journal.delete_run(leftover)
-        for response, request in unfinished:
+        for response, stored in unfinished:
             try:
-                order = self._menu.order(request["body"], request["traceparent"])
-                self._launch(self._prepare(order, await self._resolve(order), response))
+                request = self._offer.check(stored["body"], stored["traceparent"])
+                self._launch(
+                    ServedRun(self._agents, request, await self._resolve(request), response, self._save)
+                )
             except SetupError as error:
                 self._store.save(response | failure("server_error", f"Cannot go on after a restart. {error}"))
 
     async def start(self, body: Json, traceparent: str) -> ServedRun:
-        order = self._menu.order(body, traceparent)
-        target, limit = await self._resolve(order), self._services.settings.server.max_runs
+        request = self._offer.check(body, traceparent)
+        target, limit = await self._resolve(request), self._services.settings.server.max_runs
         if self._closing or len(self._active) >= limit:
             reason = "is stopping" if self._closing else f"has max_runs={limit} runs"
-            raise Refusal(429, f"The server {reason}. Ask again later.", {"Retry-After": "1"})
-        run = self._prepare(order, target, new_response(order))
-        if order.body.background:
-            valid = traceparent if order.parent_span else ""  # another may not even be UTF-8
+            raise HttpError(429, f"The server {reason}. Ask again later.", {"Retry-After": "1"})
+        run = ServedRun(self._agents, request, target, new_response(request), self._save)
+        if request.body.background:
+            valid = traceparent if request.parent_span else ""  # another may not even be UTF-8
             self._store.add(run.response, {"body": body, "traceparent": valid})
         self._launch(run)
         return run
@@ -83,30 +78,23 @@ class Runs:
         """Background runs stop at their next step, and go on after a restart. The others run to their end."""
         self._closing = True
         for run in self._active.values():
-            if run.order.body.background:
+            if run.request.body.background:
                 run.stop(None)
         await asyncio.gather(*(run.task for run in self._active.values()))
 
     async def close(self) -> None:
         tasks = [run.task for run in self._active.values()]
+        stopped = failure("server_error", "The server was stopped. A tool in progress may have taken effect.")
         for run in self._active.values():
-            if not run.order.body.background:
-                run.stop(
-                    failure(
-                        "server_error", "The server was stopped. A tool in progress may have taken effect."
-                    )
-                )
+            if not run.request.body.background:
+                run.stop(stopped)
             run.task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         self._store.close()
         self._tables.close()
 
-    async def _resolve(self, order: Order) -> Target:
-        return await self._services.catalog.resolve(f"supervisor/{order.body.model}")
-
-    def _prepare(self, order: Order, target: Target, response: Json) -> ServedRun:
-        services = self._services if order.body.background or order.decided else self._unrecorded
-        return ServedRun(services, self._toolbox, order, target, response, self._save)
+    async def _resolve(self, request: CheckedRequest) -> Target:
+        return await self._services.client.catalog.resolve(f"supervisor/{request.body.model}")
 
     def _launch(self, run: ServedRun) -> None:
         self._active[run.response["id"]] = run
@@ -117,7 +105,7 @@ class Runs:
         response_id = run.response["id"]
         try:
             await run.work(self._tables)
-            if run.order.body.background and run.has_ended and response_id not in self._unsaved:
+            if run.request.body.background and run.has_ended and response_id not in self._unsaved:
                 self._services.recorder.journal.delete_run(response_id)
         except AiQueryError as error:
             logger.error("%s", error)
@@ -131,10 +119,3 @@ class Runs:
         except JournalError as error:
             self._unsaved[response["id"]] = response
             logger.error("%s", error)
-
-
-class _NoRecorder(Recorder):
-    """Only a background run is ever resumed, and only what follows an approval is replayed."""
-
-    async def save(self, entries: Sequence[Entry]) -> None:
-        pass

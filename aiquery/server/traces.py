@@ -15,7 +15,7 @@ from tracing_tables import Destination, Record, Span, TraceWriter
 _MOST_OPEN_DESTINATIONS = 16
 
 
-class Tables:
+class TraceTables:
     """One task writes for all runs, so those that end together share a file."""
 
     def __init__(self, settings: Settings, tracer: Tracer) -> None:

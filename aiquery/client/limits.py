@@ -1,0 +1,124 @@
+"""An endpoint's limits, and the registration's budget."""
+
+import asyncio
+import math
+from collections import deque
+from dataclasses import dataclass
+
+from aiquery.client.caller import Activity
+from aiquery.client.health import Health
+from aiquery.client.pacing import Pacer
+from aiquery.endpoints.target import Target
+from aiquery.errors import BudgetError, OutcomeUnknown, SetupError
+from aiquery.http.transport import Transport
+from aiquery.settings import Settings
+
+
+class Slots:
+    """A semaphore that serves in order, except that work which has begun goes first."""
+
+    def __init__(self, size: int) -> None:
+        self._free = size
+        self._waiting: tuple[deque[asyncio.Future[None]], ...] = (deque(), deque())
+
+    async def acquire(self, begun: bool = False) -> None:
+        if self._free > 0:
+            self._free -= 1
+            return
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting[not begun].append(turn)
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self.release()
+            raise
+
+    def overdraw(self) -> None:
+        """Take a slot at once, even if none is free. It is for one that is about to be released."""
+        self._free -= 1
+
+    def release(self) -> None:
+        for queue in self._waiting if self._free >= 0 else ():
+            while queue:
+                if not (turn := queue.popleft()).done():
+                    turn.set_result(None)
+                    return
+        self._free += 1
+
+
+def concurrency(target: Target, settings: Settings, shares: int) -> int:
+    """The calls that this process may have in flight, as one of `shares` that run at once."""
+    whole = target.settings.max_concurrency or min(settings.max_concurrency, target.slots or math.inf)
+    if whole < shares:
+        raise SetupError(
+            f"Endpoint '{target.name}' allows {whole} calls at once, which {shares} task slots cannot share. "
+            'Raise max_concurrency, or use placement="driver".'
+        )
+    return int(whole) // shares
+
+
+@dataclass
+class Budget:
+    max_calls: int | None
+    max_tokens: int | None
+    calls: int = 0
+    tokens: int = 0
+
+    def charge(self) -> None:
+        """Count a call that is about to leave."""
+        if self.max_calls is not None and self.calls >= self.max_calls:
+            raise BudgetError(
+                f"The budget max_calls={self.max_calls} is spent. Register again with a higher one."
+            )
+        if self.max_tokens is not None and self.tokens >= self.max_tokens:
+            raise BudgetError(
+                f"The budget max_tokens={self.max_tokens} is spent: {self.tokens} are used. "
+                "Register again with a higher one."
+            )
+        self.calls += 1
+
+
+class Lane:
+    """All that the requests to one endpoint share. The transport, the budget and the activity are the client's."""
+
+    def __init__(
+        self,
+        target: Target,
+        settings: Settings,
+        shares: int,
+        transport: Transport,
+        budget: Budget,
+        activity: Activity,
+    ) -> None:
+        declared = target.settings
+        self.target, self.settings = target, settings
+        self.transport, self.budget, self.activity = transport, budget, activity
+        self.timeout = declared.timeout or settings.timeout
+        self.concurrency = concurrency(target, settings, shares)
+        self.slots = Slots(self.concurrency)
+        self.pacer = Pacer(
+            (declared.requests_per_minute or math.inf) / 60 / shares,
+            (declared.tokens_per_minute or math.inf) / 60 / shares,
+        )
+        self.health = Health(target, settings, activity)
+        self._left_taken: dict[object, asyncio.TimerHandle] = {}
+
+    def leave_slot_taken(self, run_id: str | None) -> None:
+        """For one more timeout, or until a later request follows that run again."""
+        key = run_id or object()
+
+        def release() -> None:
+            self._left_taken.pop(key, None)
+            self.slots.release()
+
+        self._left_taken[key] = asyncio.get_running_loop().call_later(self.timeout, release)
+
+    def take_back_slot(self, run_id: str | None) -> bool:
+        if timer := self._left_taken.pop(run_id, None):
+            timer.cancel()
+        return timer is not None
+
+    def may_be_running(self, error: BaseException) -> bool:
+        """If so its slot stays taken for one more timeout, since the server still counts it."""
+        return isinstance(error, OutcomeUnknown) and error.timed_out and self.target.kind == "agent"
