@@ -1,14 +1,21 @@
 """`aiquery.register`, and the object that it returns."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from aiquery import evaluation, mapping, planner
+from aiquery import evaluation, mapping
 from aiquery.installation import Lease, install
 from aiquery.recipe import Approver, Recipe
 from aiquery.runtime.run_blocks import RunBlock
 from aiquery.settings import load_settings
+from aiquery.udfs import Parameters
+
+# The planner is imported on first use: sqlglot is slow to load, and `register` does not need it.
+if TYPE_CHECKING:
+    from aiquery.planner.estimate.rehearsal import Estimate
+    from aiquery.planner.planning import Explanation
 
 
 def register(
@@ -48,9 +55,6 @@ class Registration:
     It lasts until `close`, or until this object is gone and the connection is closed.
     """
 
-    sql = planner.sql
-    explain = planner.explain
-    estimate = planner.estimate
     map = mapping.map_rows
     evaluate = evaluation.evaluate
 
@@ -63,6 +67,43 @@ class Registration:
         self.runtime = installation.runtime
         self.recipe = installation.recipe
         self.settings = self.recipe.settings
+
+    def sql(self, query: str, params: Parameters = None, *, run: str | None = None) -> Any:
+        """The engine's own relation or DataFrame for the query, planned to make the fewest calls.
+
+        It keeps its answers, however often it is read. To ask again, call `ai.sql` again.
+
+        Args:
+            query: A query or any other statement. Where the planner is not sure, it runs untouched.
+            params: The engine's parameters: a list for `?`, or a dict for `$name` (DuckDB) or `:name` (Spark).
+            run: Short for `with ai.run(run):` around this call.
+
+        >>> ai.sql("SELECT ai_query('bot', q) FROM t ORDER BY id DESC LIMIT 5").show()  # doctest: +SKIP
+        """
+        from aiquery.planner.running import result
+
+        with contextlib.nullcontext() if run is None else self.run(run):
+            return result(self.runtime, self.engine.with_callers_variables(), query, params)
+
+    def explain(self, query: str, params: Parameters = None) -> "Explanation":
+        """The SQL that `ai.sql` would run, and the rules applied. It sends nothing and writes nothing.
+
+        >>> ai.explain("SELECT ai_query('bot', q) FROM t ORDER BY id LIMIT 5").rules  # doctest: +SKIP
+        ('limit first', 'sliding window')
+        """
+        from aiquery.planner.planning import plan
+
+        return plan(self.runtime, self.engine.with_callers_variables(), query, params)
+
+    def estimate(self, query: str, params: Parameters = None) -> "Estimate":
+        """The calls, input tokens and cost of `ai.sql(query)`. It reads the tables, but sends and writes nothing.
+
+        >>> ai.estimate("SELECT ai_query('bot', q) FROM t WHERE id < 100").calls  # doctest: +SKIP
+        100
+        """
+        from aiquery.planner.estimate.rehearsal import estimated
+
+        return estimated(self.runtime, self.engine.with_callers_variables(), query, params)
 
     def run(self, name: str, *, retry_unknown: bool = False) -> RunBlock:
         """Name the statements that start in this block. Do them again, and only what is missing is sent.

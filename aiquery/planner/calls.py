@@ -1,11 +1,12 @@
 """Recognises our calls in an expression, and what may be done with the expressions around them."""
 
+import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 from sqlglot import TokenType, exp
 
-from aiquery.planner.syntax import Node, Unsure, ancestors, in_scope, place, span_of
+from aiquery.planner.syntax import Node, Unsure, ancestors, find_piece, in_scope, piece_of
 from aiquery.udfs import Parameter, Signature, UsageError
 
 VOLATILE = (
@@ -21,6 +22,8 @@ VOLATILE = (
 _RANDOM_FUNCTIONS = ("gen_random_uuid", "uuidv4", "uuidv7", "nextval")
 GENERATORS = (exp.Explode, exp.Stack, exp.Inline, exp.Unnest, exp.Aliases)
 _AGGREGATES = (exp.AggFunc, exp.Filter, exp.WithinGroup)
+AFTER_THE_LIST = (exp.Group, exp.Having, exp.Qualify, exp.Order)
+"""The clauses in which a name may be an alias from the SELECT list."""
 ACROSS_ROWS = (*_AGGREGATES, exp.Window)
 BINDS_NAMES = (exp.Lambda, exp.Comprehension)
 _LITERAL_WORDS = (TokenType.NUMBER, TokenType.TRUE, TokenType.FALSE, TokenType.NULL)
@@ -30,6 +33,8 @@ _NOT_PURE = (*_NOT_SCALAR, *VOLATILE, *BINDS_NAMES, exp.Query, exp.Star, exp.Col
 
 @dataclass(frozen=True)
 class Calls:
+    """Knows our functions and the engine's own."""
+
     signatures: Mapping[str, Signature]
     """By the function's name in SQL, in lower case."""
     is_pure_builtin: Callable[[str], bool]
@@ -48,19 +53,18 @@ class Calls:
     def arguments(self, call: Node) -> dict[Parameter, Node]:
         if _follows_a_dot(call):
             raise Unsure("a call is written after a dot")
-        named = [a for a in call.expressions if isinstance(a, exp.Kwarg | exp.PropertyEQ)]
-        positional = call.expressions[: len(call.expressions) - len(named)]
         try:
-            return self.signatures[call.name.lower()].match(
-                positional, [(a.name, a.expression) for a in named]
-            )
+            return self.signatures[call.name.lower()].match(*split_arguments(call))
         except UsageError as error:
             raise Unsure(str(error)) from None
 
     def key(self, call: Node, implied: Collection[tuple[str, str]] = (), without: str = "") -> Hashable:
-        """Equal for the same call, however it is spelt. An `implied` (table, column) is the column alone."""
+        """Equal for the same call, however it is spelt, and apart from the argument named in `without`.
+
+        A (table, column) in `implied` counts as the column alone.
+        """
         if call.find(*VOLATILE):
-            return span_of(call)
+            return piece_of(call)
         implied = () if call.find(exp.Query, *BINDS_NAMES) else implied
         arguments = self.arguments(call).items()
         return call.name.lower(), *(
@@ -85,12 +89,22 @@ class Calls:
 
 def enclosing(node: Node) -> list[Node]:
     """The expressions around a node, from the nearest to the last one below its SELECT."""
-    found = []
-    for above in ancestors(node):
-        if isinstance(above, exp.Select):
-            break
-        found.append(above)
-    return found
+    return list(itertools.takewhile(lambda above: not isinstance(above, exp.Select), ancestors(node)))
+
+
+def is_inside(node: Node, *kinds: type[Node]) -> bool:
+    """Whether one of the expressions around it, within its own SELECT, is of such a kind."""
+    return any(isinstance(above, kinds) for above in enclosing(node))
+
+
+def is_named(argument: Node | None) -> bool:
+    return isinstance(argument, exp.Kwarg | exp.PropertyEQ)
+
+
+def split_arguments(call: Node) -> tuple[list[Node], list[tuple[str, Node]]]:
+    """The positional arguments, and the named ones."""
+    named = [(argument.name, argument.expression) for argument in call.expressions if is_named(argument)]
+    return call.expressions[: len(call.expressions) - len(named)], named
 
 
 def is_random(node: Node) -> bool:
@@ -113,9 +127,9 @@ def _follows_a_dot(node: Node) -> bool:
 
 def _words(node: Node, implied: Collection[tuple[str, str]]) -> tuple[Hashable, ...]:
     words: list[Hashable] = []
-    while isinstance(node, exp.Paren) and place(node.this):
+    while isinstance(node, exp.Paren) and find_piece(node.this):
         node = node.this
-    for token in span_of(node).tokens:
+    for token in piece_of(node).tokens:
         word = token.text.lower() if token.text.isascii() else token.text  # to DuckDB, "É" is not "é"
         if token.token_type.name.endswith("STRING"):
             words.append((token.token_type, token.text))

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from sqlglot import exp
 
-from aiquery.planner.blocks import Block, output_name
 from aiquery.planner.query import Query
+from aiquery.planner.select import Select, output_name
 from aiquery.planner.syntax import Node
 
 
@@ -28,6 +28,7 @@ _UNKNOWN = Demand(filtered=True, limited=True)
 
 
 def of_output(query: Query, node: Node) -> Demand:
+    """The demand for the rows that a SELECT, a subquery or a table gives."""
     parent = node.parent
     if parent is None:
         return Demand()
@@ -41,26 +42,26 @@ def of_output(query: Query, node: Node) -> Demand:
     if isinstance(parent, exp.Subquery | exp.Union):
         own = Demand(bool(parent.args.get("joins")), bool(parent.args.get("limit")))
         return own | of_output(query, parent)
-    block = query.block_of(parent.parent) if isinstance(parent, exp.From | exp.Join) else None
-    if block is None:
+    select = query.select_of(parent.parent) if isinstance(parent, exp.From | exp.Join) else None
+    if select is None:
         return _UNKNOWN
-    drops_rows = bool(block.where) or len(block.sources) > 1
-    return Demand(drops_rows) | of_input(query, block, of_output(query, block.select))
+    drops_rows = bool(select.where) or len(select.sources) > 1
+    return Demand(drops_rows) | of_input(query, select, of_output(query, select.node))
 
 
-def of_input(query: Query, block: Block, output: Demand) -> Demand:
-    """The demand for the rows that pass the block's WHERE."""
-    reads_all = block.is_aggregated or _is_sorted_by_a_call(query, block)
-    limited = (output.limited or bool(block.limit)) and not reads_all
+def of_input(query: Query, select: Select, output: Demand) -> Demand:
+    """The demand for the rows that pass the select's WHERE."""
+    reads_all = select.is_aggregated or _is_sorted_by_a_call(query, select)
+    limited = (output.limited or bool(select.limit)) and not reads_all
     # The engine moves a condition on the keys of a group or a window to before them.
-    conditions = [node.this for node in block.grouping if isinstance(node, exp.Having | exp.Qualify)]
+    conditions = [node.this for node in select.grouping if isinstance(node, exp.Having | exp.Qualify)]
     on_keys = any(not c.find(exp.AggFunc, exp.Window) or c.find(exp.And) for c in conditions)
     return Demand(output.filtered or on_keys, limited)
 
 
-def _is_sorted_by_a_call(query: Query, block: Block) -> bool:
-    if not block.order:
+def _is_sorted_by_a_call(query: Query, select: Select) -> bool:
+    if not select.order:
         return False
-    key = block.order[0].this
-    named = [item for item in block.items if isinstance(key, exp.Column) and output_name(item) == key.name]
+    key = select.order[0].this
+    named = [item for item in select.items if isinstance(key, exp.Column) and output_name(item) == key.name]
     return bool(query.calls.within(key, *named))

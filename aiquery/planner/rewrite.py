@@ -1,95 +1,99 @@
 """Applies the rules to a query, in their order."""
 
-import contextlib
-from collections import Counter
+import itertools
+from collections.abc import Callable, Sequence
 
-from aiquery.planner import demand
-from aiquery.planner.blocks import Block, with_names
 from aiquery.planner.query import Query
-from aiquery.planner.rules import aliases, calls_last, joins, layers, outer_filters, outer_limit, products
-from aiquery.planner.syntax import Node, Span, Unsure, text
+from aiquery.planner.rules import (
+    aliases,
+    calls_last,
+    hoist_calls,
+    joins,
+    outer_filters,
+    outer_limit,
+    products,
+)
+from aiquery.planner.select import Select
+from aiquery.planner.syntax import Unsure, text
+
+Rule = Callable[[Query, Select], None]
+"""Changes one SELECT, and adds its name to `query.rules`. In doubt it raises Unsure, before it changes anything."""
+Walk = Callable[[Query, list[Rule]], Query]
+"""Gives each SELECT to some rules in turn, and decides what follows from a doubt."""
 
 
-def without_calls_in_joins(query: Query) -> str:
-    for block in query.blocks:
+def _if_refused(query: Query, rules: list[Rule]) -> Query:
+    """For a query that the engine refuses as it is. These rules add subqueries, so the text is parsed again."""
+    if not query.is_refused:
+        return query
+    for select, rule in itertools.product(query.selects, rules):
         with query.if_sure():
-            joins.move_calls(query, block)
-    return query.sql()
+            rule(query, select)
+    return query.parsed_again()
 
 
-def rewritten(query: Query) -> str:
-    for block in query.blocks:
-        with query.if_sure(drop=block):
-            aliases.write_out(query, block)
-    for block in reversed(query.blocks):
-        for rule in (outer_filters, outer_limit):
-            with query.if_sure():
-                rule.push_down(query, block)
-    for block in query.blocks:
+def _as_a_precondition(query: Query, rules: list[Rule]) -> Query:
+    """Later rules rely on these, so they never see a SELECT that is in doubt here."""
+    for select in query.selects:
+        with query.if_sure(drop=select):
+            for rule in rules:
+                rule(query, select)
+    return query
+
+
+def _from_the_outside_in(query: Query, rules: list[Rule]) -> Query:
+    """What a SELECT is given by the one that reads it, it can pass on."""
+    for select, rule in itertools.product(reversed(query.selects), rules):
+        with query.if_sure():
+            rule(query, select)
+    return query
+
+
+def _from_the_inside_out(query: Query, rules: list[Rule]) -> Query:
+    """Writes each SELECT's new text, which holds that of its subqueries. These rules set `Select.rewritten`."""
+    for select in query.selects:
         sql = None
         with query.if_sure():
-            sql = _bound(query, block, _planned(query, block))
-        if not sql and block.changed:
-            if _copies(query, block):
+            _check_copies_are_equal(query, select)
+            for rule in rules if query.calls.within(*select.expressions) else ():
+                rule(query, select)
+            if select.rewritten and query.careful:
+                query.describe(select.node, select.rewritten)
+            sql = select.rewritten
+        if not sql and select.changed:
+            if select.copies(query.calls):
                 raise Unsure("a call that is written twice cannot be made one")
-            sql = block.sql(query.edits)
+            sql = select.sql(query.edits)
         if sql:
-            query.edits[block.span] = named_as_before(query, block, sql)
-    return query.sql()
+            query.replace_select(select, sql)
+    return query
 
 
-def _bound(query: Query, block: Block, sql: str | None) -> str | None:
-    if sql and query.careful:
-        query.describe(block.select, sql)
-    return sql
+RULES: tuple[tuple[Walk, Rule], ...] = (
+    (_if_refused, joins.call_before_the_join),
+    (_as_a_precondition, aliases.write_out_aliases),
+    (_from_the_outside_in, outer_filters.outer_filter_first),
+    (_from_the_outside_in, outer_limit.outer_limit_first),
+    (_from_the_inside_out, calls_last.calls_last),
+    (_from_the_inside_out, hoist_calls.hoist_calls),
+    (_from_the_inside_out, products.store_before_a_product),
+)
 
 
-def named_as_before(query: Query, block: Block, sql: str) -> str:
-    """The engine has its own spelling for a column without an alias."""
-    if block.select is not query.tree and query.reads_names:
-        with contextlib.suppress(Unsure):  # it may refuse a call's place
-            return with_names(sql, query.describe(block.select, block.span.text()), query.source.dialect)
-    return sql
+def rewritten(query: Query, rules: Sequence[tuple[Walk, Rule]] = RULES) -> Query:
+    """The query with the rules' edits. Neighbours in `rules` that name the same walk share one."""
+    for walk, entries in itertools.groupby(rules, lambda entry: entry[0]):
+        query = walk(query, [rule for _, rule in entries])
+    return query
 
 
-def _copies(query: Query, block: Block) -> list[Node]:
-    keys = block.keys(query.calls)
-    counts = Counter(keys.values())
-    return [call for call in query.calls.within(*block.expressions) if counts[keys[id(call)]] > 1]
-
-
-def _check_not_random(query: Query, block: Block) -> None:
-    """Copies are one call only if their arguments are equal."""
-    unknown = query.calls.unknown_functions(node for call in _copies(query, block) for node in call.dfs())
-    probe = "try({})" if query.on_duckdb else "count({})"  # where each engine refuses a random function
-    if items := ", ".join(probe.format(text(function)) for function in unknown):
+def _check_copies_are_equal(query: Query, select: Select) -> None:
+    """A call that is written twice is one call only if no function in its arguments is random."""
+    unknown = query.calls.unknown_functions(
+        node for call in select.copies(query.calls) for node in call.dfs()
+    )
+    if items := ", ".join(query.dialect.refuses_random.format(text(function)) for function in unknown):
         try:
-            query.describe(block.select, f"SELECT {items} {block.rows(query.edits, [])[0]}")
+            query.describe(select.node, f"SELECT {items} {select.from_clause(query.edits)}")
         except Unsure:
             raise Unsure("a call is written twice, with a function that may be random") from None
-
-
-def _planned(query: Query, block: Block) -> str | None:
-    if not query.calls.within(*block.expressions):
-        return None
-    _check_not_random(query, block)
-    wanted = demand.of_output(query, block.select)
-    split = None
-    with query.if_sure():
-        split = calls_last.split(query, block)
-    if split:
-        inner = _layered(query, split.inner, wanted, query.edits) or split.inner.sql(query.edits)
-        hole = {split.hole: split.wrap(inner)}
-        sql: str | None = _layered(query, split.outer, wanted, hole) or split.outer.sql(hole)
-    else:
-        sql = _layered(query, block, wanted, query.edits)
-    if sql and not query.on_duckdb and not wanted.limited:
-        return products.stored(query, block, sql)
-    return sql
-
-
-def _layered(query: Query, block: Block, wanted: demand.Demand, edits: dict[Span, str]) -> str | None:
-    """Without copies to be made one, a half of a split SELECT can do without its layers."""
-    with contextlib.nullcontext() if _copies(query, block) else query.if_sure():
-        return layers.layered(query, block, demand.of_input(query, block, wanted), edits)
-    return None

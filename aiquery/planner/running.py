@@ -1,4 +1,4 @@
-"""Hands a plan to the engine. On DuckDB, a small limit on the result is planned as if it stood in the SQL."""
+"""Hands a plan to the engine, and gives its result. A small limit on that is planned as if it stood in the SQL."""
 
 import contextlib
 import copy
@@ -7,70 +7,55 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiquery.errors import own_error
-from aiquery.planner import steady
-from aiquery.planner.blocks import subquery
-from aiquery.planner.planning import Explanation, Identity, Planner, calls_with, plan
-from aiquery.planner.rules.window import ROWS_AHEAD
-from aiquery.planner.session import Session
-from aiquery.planner.statement import (
-    Parameters,
-    comparable_text,
-    find_query,
-    statements_of,
-    with_named_parameters,
-)
-from aiquery.planner.syntax import Source, Unsure
+from aiquery.planner import repeatable, tokens
+from aiquery.planner.lookahead import ROWS_AHEAD
+from aiquery.planner.planning import Explanation, Identity, Planner, plan
+from aiquery.planner.syntax import Source, subquery
 from aiquery.runtime.runtime import Runtime
+from aiquery.runtime.samples import Block
 from aiquery.runtime.statements import Statement
-from aiquery.udfs import LABEL
+from aiquery.udfs import LABEL, Engine, Parameters
 
 
-def result(session: Session, sql: str, params: Parameters) -> Any:
-    """Of the last statement. As in DuckDB's own scripts, that one gets the parameters."""
-    statements = []
-    with contextlib.suppress(Unsure):
-        statements = statements_of(Source(sql, session.dialect)) if session.on_duckdb and ";" in sql else []
-    if len(statements) < 2:
-        return _result(session, sql, params)
-    session.ai.connection.extract_statements(sql)  # a syntax error anywhere comes before any call
-    for statement in statements[:-1]:
-        if (relation := _result(session, statement, None)) is not None:
-            relation.materialize()
-    return _result(session, statements[-1], params)
+def result(
+    runtime: Runtime, engine: Engine, sql: str, params: Parameters = None, block: Block | None = None
+) -> Any:
+    """The engine's result for the SQL, whose calls belong to `block`, or else to the run that is open.
+
+    Of a script it is the last statement's result. As in DuckDB's own scripts, that one gets the parameters.
+    """
+    engine = copy.copy(engine)  # what it stores goes with this result
+    block = block or runtime.statements.open_block
+    *earlier, last = engine.split_script(sql)
+    if earlier:
+        engine.check_syntax(sql)  # a syntax error anywhere comes before any call
+    for statement in earlier:
+        if (rows := _result(runtime, engine, statement, None, block)) is not None:
+            engine.store(rows)
+    return _result(runtime, engine, last, params, block)
 
 
-def _result(session: Session, sql: str, params: Parameters) -> Any:
-    runtime = session.ai.runtime
-    name = runtime.loop.call(runtime.statements.add_result, comparable_text(sql, params), session.block)
+def _result(runtime: Runtime, engine: Engine, sql: str, params: Parameters, block: Block | None) -> Any:
+    name = runtime.loop.call(runtime.statements.add_result, tokens.comparable_text(sql, params), block)
     identity, guard = Identity(name), functools.partial(_own_errors, runtime, runtime.statements.result(name))
     with guard():
-        planned = plan(session, sql, params, identity)
-        relation = _execute(session, planned, identity)
-    may_limit = (
-        session.on_duckdb
-        and planned.rules
-        and not {*planned.rules} & {steady.STORED_RULE, steady.AT_ONCE_RULE}
+        planned = plan(runtime, engine, sql, params, identity)
+        rows = _execute(runtime, engine, planned, identity)
+    if not planned.rules or repeatable.RULES.intersection(planned.rules):
+        return engine.guarded(rows, guard)
+    limit = functools.partial(
+        _limit, runtime, engine.with_variables_in(sql), sql, copy.copy(params), identity
     )
-    if may_limit and not (statement := find_query(Source(sql, session.dialect))).before:
-        limit = functools.partial(
-            _limit, session.kept_for(sql), statement.query.text, copy.copy(params), identity
-        )
-        return session.ai.engine.guarded(relation, guard, limit)
-    return session.ai.engine.guarded(relation, guard)
+    return engine.guarded(rows, guard, limit)
 
 
-def _execute(session: Session, planned: Explanation, identity: Identity) -> Any:
-    sql = planned.sql
-    if steady.STORED_RULE in planned.rules:
-        named = dict(planned.params or {})
-        planner = Planner(session, calls_with(session, session.ai.settings.prefix), named)
-        sql = steady.with_inputs_stored(session, planner.planned_query(Source(sql, session.dialect)), named)
-        planned = Explanation(
-            sql, {name: value for name, value in named.items() if name in sql} or None, (), ()
-        )
-    with session.building(identity.name):
-        relation = session.execute(sql, planned.params)
-    return relation.materialize() if steady.AT_ONCE_RULE in planned.rules else relation
+def _execute(runtime: Runtime, engine: Engine, planned: Explanation, identity: Identity) -> Any:
+    sql, params = planned.sql, planned.params
+    if repeatable.STORED_RULE in planned.rules:
+        sql, params = Planner(runtime, engine).with_random_inputs_stored(sql, params)
+    with engine.functions.building(identity.name):
+        rows = engine.run(sql, params)
+    return engine.store(rows) if repeatable.AT_ONCE_RULE in planned.rules else rows
 
 
 @contextlib.contextmanager
@@ -88,21 +73,22 @@ def _own_errors(runtime: Runtime, statement: Statement) -> Iterator[None]:
 
 
 def _limit(
-    session: Session, sql: str, params: Parameters, identity: Identity, n: int, offset: int
+    runtime: Runtime, engine: Engine, sql: str, params: Parameters, identity: Identity, n: int, offset: int
 ) -> tuple[Any, int] | None:
-    """A larger limit, such as the one in `show`, keeps the sliding window."""
-    if n + offset > ROWS_AHEAD:
+    """Plans the query again with the limit in it. A larger limit, such as that of `show`, keeps the sliding window."""
+    found = tokens.find_query(Source(sql, engine.dialect))
+    if found.before or n + offset > ROWS_AHEAD:
         return None
-    whole, left_to_skip = f"SELECT * FROM {subquery(sql)}", 0
-    planned = plan(session, f"{whole} LIMIT {n:d} OFFSET {offset:d}", params, identity)
-    if offset and LABEL in planned.sql and not _has_unique_labels(session, sql, params):
+    whole, left_to_skip = f"SELECT * FROM {subquery(found.query.text)}", 0
+    planned = plan(runtime, engine, f"{whole} LIMIT {n:d} OFFSET {offset:d}", params, identity)
+    if (
+        offset
+        and LABEL in planned.sql
+        and not Planner(runtime, engine).has_unique_labels(found.query, params)
+    ):
         # Rows that look alike are told apart by counting, so the skipped ones have to be counted too.
-        planned, left_to_skip = plan(session, f"{whole} LIMIT {n + offset:d}", params, identity), offset
-    if {*planned.rules} & {steady.STORED_RULE, steady.AT_ONCE_RULE}:
+        planned = plan(runtime, engine, f"{whole} LIMIT {n + offset:d}", params, identity)
+        left_to_skip = offset
+    if repeatable.RULES.intersection(planned.rules):
         return None
-    return _execute(session, planned, identity), left_to_skip
-
-
-def _has_unique_labels(session: Session, sql: str, params: Parameters) -> bool:
-    source, named = with_named_parameters(Source(sql, session.dialect), params)
-    return Planner(session, calls_with(session, session.ai.settings.prefix), named).has_unique_labels(source)
+    return _execute(runtime, engine, planned, identity), left_to_skip

@@ -9,9 +9,12 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from sqlglot import Dialect, TokenType, exp
+import sqlglot
+from sqlglot import TokenType, exp
 from sqlglot.errors import SqlglotError
 from sqlglot.tokenizer_core import Token
+
+from aiquery.udfs import Dialect
 
 Node = exp.Expr
 
@@ -28,13 +31,17 @@ class Unsure(Exception):
     """A rewrite might change the result, so it is not made. The message says why."""
 
 
+class BindError(Unsure):
+    """The engine cannot bind a query. Its own error is the cause."""
+
+
 class Source:
     """Some SQL and its tokens."""
 
-    def __init__(self, text: str, dialect: str) -> None:
+    def __init__(self, text: str, dialect: Dialect) -> None:
         self.text, self.dialect = text, dialect
         try:
-            self.tokens = Dialect.get_or_raise(dialect).tokenize(text)
+            self.tokens = sqlglot.tokenize(text, dialect.sqlglot)
         except SqlglotError:
             raise Unsure("sqlglot cannot read it") from None
         self._starts = [token.start for token in self.tokens]
@@ -47,8 +54,11 @@ class Source:
         """The number of the first token that starts at or after the offset."""
         return bisect.bisect_left(self._starts, offset)
 
+    def edited(self, edits: "Edits") -> "Source":
+        return Source(Piece(self, 0, len(self.text)).text(edits), self.dialect) if edits else self
+
     def parse(self) -> Node:
-        dialect = Dialect.get_or_raise(self.dialect)
+        dialect = sqlglot.Dialect.get_or_raise(self.dialect.sqlglot)
         try:
             parser = _placing_parser(dialect.parser_class)(dialect=dialect)
         except TypeError:
@@ -61,7 +71,9 @@ class Source:
         return tree
 
 
-class Span(NamedTuple):
+class Piece(NamedTuple):
+    """A stretch of some SQL, by the offsets of its characters."""
+
     source: Source
     start: int
     end: int
@@ -73,46 +85,50 @@ class Span(NamedTuple):
     def text(self, edits: "Edits | None" = None) -> str:
         """The text, with the outermost edits that lie within it."""
         inside = [
-            span
-            for span in edits or ()
-            if span.source is self.source and self.start <= span.start and span.end <= self.end
+            piece
+            for piece in edits or ()
+            if piece.source is self.source and self.start <= piece.start and piece.end <= self.end
         ]
         parts, done = [], self.start
-        for span in sorted(inside, key=lambda span: (span.start, -span.end)):
-            if edits and span.start >= done:
-                parts += [self.source.text[done : span.start], edits[span]]
-                done = span.end
+        for piece in sorted(inside, key=lambda piece: (piece.start, -piece.end)):
+            if edits and piece.start >= done:
+                parts += [self.source.text[done : piece.start], edits[piece]]
+                done = piece.end
         return _joined([*parts, self.source.text[done : self.end]])
 
 
-Edits = Mapping[Span, str]
+Edits = Mapping[Piece, str]
+"""The text that is to stand in place of each piece."""
 
 
-def place(node: Node) -> Span | None:
-    span: Span | None = node.meta.get("span")
-    if span is None and isinstance(node, exp.Column):
+def find_piece(node: Node) -> Piece | None:
+    """The text from which the node was parsed. None for a kind of node whose place is not recorded."""
+    piece: Piece | None = node.meta.get("piece")
+    if piece is None and isinstance(node, exp.Column):
         first, last = node.parts[0].meta, node.parts[-1].meta
-        around = next((above.meta["span"] for above in ancestors(node) if "span" in above.meta), None)
+        around = next((above.meta["piece"] for above in ancestors(node) if "piece" in above.meta), None)
         if around and "start" in first and "end" in last:
-            return Span(around.source, first["start"], last["end"] + 1)
-    if span is None and isinstance(node, exp.From) and (table := place(node.this)):  # in DuckDB's `(FROM t)`
+            return Piece(around.source, first["start"], last["end"] + 1)
+    if (
+        piece is None and isinstance(node, exp.From) and (table := find_piece(node.this))
+    ):  # in DuckDB's `(FROM t)`
         keyword = table.source.tokens[table.source.index(table.start) - 1]
         return table._replace(start=keyword.start) if keyword.token_type == TokenType.FROM else None
-    return span
+    return piece
 
 
-def span_of(node: Node) -> Span:
-    span = place(node)
-    if span is None:
+def piece_of(node: Node) -> Piece:
+    piece = find_piece(node)
+    if piece is None:
         raise Unsure(f"the place of a {node.key} is not known")
-    return span
+    return piece
 
 
 def text(node: Node, edits: Edits | None = None) -> str:
-    return span_of(node).text(edits)
+    return piece_of(node).text(edits)
 
 
-def within_brackets(whole: Span, is_cte: bool = False) -> Span:
+def within_brackets(whole: Piece, is_cte: bool = False) -> Piece:
     """The query of `name AS (query)`, or of `(query) AS name`."""
     tokens = whole.tokens[::-1] if is_cte else whole.tokens
     depth = 0
@@ -120,7 +136,7 @@ def within_brackets(whole: Span, is_cte: bool = False) -> Span:
         depth += (token.text == "(") - (token.text == ")") if token.token_type.name.endswith("PAREN") else 0
         if not depth:
             first, last = sorted([tokens[0].start, token.start])
-            return Span(whole.source, first + 1, last)
+            return Piece(whole.source, first + 1, last)
     raise Unsure("a subquery has no end")
 
 
@@ -130,10 +146,10 @@ def ancestors(node: Node) -> Iterator[Node]:
         yield node
 
 
-def in_scope(roots: Iterable[Node]) -> Iterator[Node]:
-    """The nodes of expressions. A subquery is given, but not entered."""
+def in_scope(roots: Iterable[Node], *closed: type[Node]) -> Iterator[Node]:
+    """The nodes of expressions. A subquery, or a node of a `closed` kind, is given but not entered."""
     for root in roots:
-        yield from root.dfs(prune=lambda node: isinstance(node, exp.Query))
+        yield from root.dfs(prune=lambda node: isinstance(node, (exp.Query, *closed)))
 
 
 def operands(node: Node, kind: type[Node]) -> list[Node]:
@@ -152,26 +168,31 @@ def operands(node: Node, kind: type[Node]) -> list[Node]:
 def names_a_field(node: Node) -> bool:
     """As `a` does in `struct(a, b)`, where another column in its place would rename the field."""
     parent = node.parent.parent if isinstance(node.parent, exp.PropertyEQ) else node.parent
-    whole = parent and place(parent)
+    whole = parent and find_piece(parent)
     function = whole.tokens[0].text.lower() if whole else ""
     if function == "named_struct" or not (
         isinstance(parent, exp.Struct | exp.Tuple) or function in _NAME_THEIR_FIELDS
     ):
         return False
-    source, start, end = span_of(node)
+    source, start, end = piece_of(node)
     before, after = source.tokens[source.index(start) - 1], source.tokens[source.index(end)]
     return before.token_type in _OPENS and after.token_type in _CLOSES
 
 
-def replace(edits: dict[Span, str], node: Node, replacement: str) -> None:
+def replace(edits: dict[Piece, str], node: Node, replacement: str) -> None:
     if names_a_field(node):
         raise Unsure("a struct's field would get another name")
-    edits[span_of(node)] = replacement
+    edits[piece_of(node)] = replacement
 
 
-def quoted(name: str, dialect: str) -> str:
-    mark = '"' if dialect == "duckdb" else "`"
-    return mark + name.replace(mark, 2 * mark) + mark
+def subquery(sql: str) -> str:
+    # Indenting would change a string that spans lines.
+    return f"(\n{sql}\n)"
+
+
+def with_names(sql: str, names: list[str], dialect: Dialect) -> str:
+    """The query, with these names for its columns."""
+    return dialect.rename_columns(subquery(sql), list(map(dialect.quote, names)))
 
 
 def _joined(parts: list[str]) -> str:
@@ -186,6 +207,7 @@ def _joined(parts: list[str]) -> str:
 
 @functools.cache
 def _placing_parser(parser: type) -> Any:
+    """A subclass that records each node's piece. It wraps private methods, so pyproject.toml bounds sqlglot."""
     methods = {f"_parse_{name}": _placing(getattr(parser, f"_parse_{name}")) for name in _PLACED}
     return type("PlacingParser", (parser,), methods)
 
@@ -195,7 +217,7 @@ def _placing(method: Callable[..., Any]) -> Callable[..., Any]:
         first = parser._curr
         node = method(parser, *arguments, **options)
         if node is not None and first and parser._curr is not first:
-            node.meta["span"] = Span(parser.source, first.start, parser._prev.end + 1)
+            node.meta["piece"] = Piece(parser.source, first.start, parser._prev.end + 1)
         return node
 
     return parse

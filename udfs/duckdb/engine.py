@@ -116,7 +116,7 @@ class DuckDBEngine(Engine):
     def store(self, result: Any, name: str | None = None) -> Any:
         stored = result.materialize()
         if name:
-            self._variables[name] = stored
+            self._variables = {**self._variables, name: stored}  # a copy of the engine shares the old one
         return stored
 
     def guarded(self, result: Any, guard: Guard, limit: Limit | None = None) -> Any:

@@ -80,6 +80,7 @@ class SparkEngine(Engine):
         return kind.startswith(_BUILT_IN) and ".aggregate." not in kind
 
     def plan_calls(self, sql: str, parameters: Parameters, functions: Collection[str]) -> bool:
+        self.schema(sql, parameters)  # EXPLAIN would give an error as its text
         (plan,) = self.run(f"EXPLAIN FORMATTED {sql}", parameters).first()
         return bool(re.search(rf"\b({'|'.join(functions)})\(", plan))
 

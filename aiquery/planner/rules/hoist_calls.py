@@ -1,27 +1,34 @@
-"""Computes each call once, in a layer of its own between the tables and the SELECT.
+"""Computes each call once, in a *layer* of its own: a subquery between the tables and the SELECT."""
 
-From the inside out: the conditions without calls, then each other condition after the calls that it needs,
-then the calls that are left.
-"""
-
+import contextlib
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from sqlglot import exp
 
-from aiquery.planner.blocks import Block, item_text, subquery, where_clause
-from aiquery.planner.calls import ACROSS_ROWS, BINDS_NAMES, GENERATORS, enclosing, is_aggregate, is_random
-from aiquery.planner.carried import ROWS, Carried
-from aiquery.planner.demand import Demand
+from aiquery.planner import branches, demand, lookahead
+from aiquery.planner.branches import Exit
+from aiquery.planner.calls import (
+    ACROSS_ROWS,
+    AFTER_THE_LIST,
+    BINDS_NAMES,
+    GENERATORS,
+    enclosing,
+    is_aggregate,
+    is_inside,
+    is_named,
+    is_random,
+)
+from aiquery.planner.grouping import calls_in_group_keys
+from aiquery.planner.projection import ROWS, Projection
 from aiquery.planner.query import Query
-from aiquery.planner.rules import branches, window
-from aiquery.planner.rules.branches import Exit
-from aiquery.planner.rules.calls_last import items_used_by
-from aiquery.planner.syntax import Node, Span, Unsure, in_scope, replace, span_of, text
+from aiquery.planner.select import Select, where_clause
+from aiquery.planner.syntax import Edits, Node, Unsure, in_scope, piece_of, replace, subquery, text
 from aiquery.udfs import LABEL, PLACE
 
 CHEAP_RULE = "cheap filters first"
+BRANCH_RULE = "only the branch taken"
 ONCE_RULE = "one call, one column"
 AGGREGATE_RULE = "call before the aggregate"
 
@@ -34,48 +41,81 @@ class Value:
     """The number of the first costly condition that needs it."""
     uses: list[Node] = field(default_factory=list)
     paths: list[list[Exit]] = field(default_factory=list)
+    """For each use, the exits that a row has to get past."""
     depth: int | None = None
     """Its layer within the stage. None until it has been placed."""
     placing: bool = False
 
 
-def layered(query: Query, block: Block, demand: Demand, edits: dict[Span, str]) -> str | None:
-    """The SELECT's new text, or None if none of its calls can be moved."""
-    return _Layers(query, block, demand, edits).sql()
+def hoist_calls(query: Query, select: Select) -> None:
+    """Cheap conditions come first, then each *costly* one after the calls that it needs, then the other calls.
+
+    A call in a branch gets a *guard*, which gives it NULL for the rows that do not reach it. Where the engine splits
+    calls, a layer submits all of its calls before it collects any: see `lookahead.py`.
+
+    Before, on Spark:
+        SELECT ai_query('bot', q) AS r FROM t WHERE ai_query('bot', q) <> '' AND id < 5
+    After:
+        SELECT __answer_1 AS r FROM (
+          SELECT * FROM (
+            SELECT *, ai_query('bot', q) AS __answer_1 FROM (
+              SELECT * FROM (SELECT `q` FROM t WHERE id < 5) AS __rows(`q`)
+            ) AS __rows
+          ) AS __rows WHERE __answer_1 <> ''
+        ) AS __rows
+    """
+    wanted = demand.of_output(query, select.node)
+
+    def layered(part: Select, edits: Edits) -> str | None:
+        # Without copies to be made one, a half of a split SELECT can do without its layers.
+        with contextlib.nullcontext() if part.copies(query.calls) else query.if_sure():
+            return _Layers(query, part, demand.of_input(query, part, wanted).is_whole, edits).sql()
+        return None
+
+    if select.split:
+        select.rewritten = select.split.sql(
+            query.edits, lambda half, edits: layered(half, edits) or half.sql(edits)
+        )
+    else:
+        select.rewritten = layered(select, query.edits)
 
 
 class _Layers:
-    def __init__(self, query: Query, block: Block, demand: Demand, edits: dict[Span, str]) -> None:
-        self._query, self._calls, self._block = query, query.calls, block
+    def __init__(self, query: Query, select: Select, wants_all_rows: bool, edits: Edits) -> None:
+        self._query, self._calls, self._dialect, self._select = query, query.calls, query.dialect, select
         self._edits = dict(edits)
-        self._slides = query.on_duckdb and demand.is_whole
-        self._cheap = [condition for condition in block.where if not query.calls.anywhere(condition)]
-        self._costly = [condition for condition in block.where if query.calls.anywhere(condition)]
-        # Where nothing stands between two filters, DuckDB merges them and tries them in any order.
-        self._repeated = (
-            [] if self._slides or not query.on_duckdb else list(filter(query.calls.is_pure, self._cheap))
-        )
-        self._keys = block.keys(query.calls)
+        self._slides = query.dialect.splits_calls and wants_all_rows
+        self._cheap = [condition for condition in select.where if not query.calls.anywhere(condition)]
+        self._costly = [condition for condition in select.where if query.calls.anywhere(condition)]
+        # Where the engine may try the conditions in any order, the calls' guards repeat the cheap ones.
+        may_reorder = query.dialect.merges_filters and not self._slides
+        self._repeated = list(filter(query.calls.is_pure, self._cheap)) if may_reorder else []
+        self._keys = select.keys(query.calls)
         self._values: dict[Hashable, Value] = {}
         self._value_of: dict[int, Value] = {}
         self._placed: list[Value] = []
         self._find_values()
 
     def sql(self) -> str | None:
-        query, block, edits = self._query, self._block, self._edits
+        """The SELECT's new text, or None if none of its calls can be moved."""
+        query, select, edits = self._query, self._select, self._edits
         if not self._values:
             return None
         guards = self._repeated if self._costly else []
-        carried = Carried(query, block, [*guards, *self._costly, *block.items, *block.grouping, *block.order])
-        # There they can be stored, so that the result has the same requests whenever it is read.
-        arguments = in_scope(value.uses[0] for value in self._values.values()) if query.on_duckdb else ()
-        for node in {
-            id(node): node for node in arguments if is_random(node) and not node.find(exp.Column)
-        }.values():
-            carried.compute(node)
-        base = "\n".join([f"SELECT {', '.join(carried.items)}", *block.rows(edits, self._cheap)])
-        rows = f"SELECT * FROM {subquery(base)} AS {ROWS}({', '.join(carried.names)})"
-        edits |= carried.edits
+        projection = Projection(
+            query, select, [*guards, *self._costly, *select.items, *select.grouping, *select.order]
+        )
+        # Random arguments go into the innermost SELECT, whose rows `repeatable.py` can store.
+        arguments = (
+            in_scope(value.uses[0] for value in self._values.values()) if self._dialect.unsteady else ()
+        )
+        drawn = {id(node): node for node in arguments if is_random(node) and not node.find(exp.Column)}
+        for node in drawn.values():
+            projection.compute(node)
+        tables = [select.from_clause(edits), *where_clause(self._cheap, edits)]
+        base = "\n".join([f"SELECT {', '.join(projection.items)}", *tables])
+        rows = f"SELECT * FROM {subquery(base)} AS {ROWS}({', '.join(projection.names)})"
+        edits |= projection.edits
         for value in list(self._values.values()):
             self._place(value)
         for stage in range(len(self._costly) + 1):
@@ -85,29 +125,24 @@ class _Layers:
             if stage < len(self._costly):
                 rows = "\n".join([f"SELECT * {_from(rows)}", *where_clause([self._costly[stage]], edits)])
         query.rules += [CHEAP_RULE] * bool(self._costly and self._cheap)
-        items = ", ".join(item_text(item, edits) for item in block.items)
-        return "\n".join([f"{block.head} {items} {_from(rows)}", *block.tail(edits)])
+        return "\n".join([f"{select.select_list(edits)} {_from(rows)}", *select.tail(edits)])
 
     def _find_values(self) -> None:
-        block, calls = self._block, self._calls
+        select, calls = self._select, self._calls
         last = len(self._costly)
         for stage, condition in enumerate(self._costly):
             before = [*self._repeated, *filter(calls.is_pure, [] if self._slides else self._costly[:stage])]
             for call in calls.within(condition):
                 self._use(call, stage, list(map(branches.unless_true, before)))
 
-        listed = calls.within(*block.items, *block.grouping, *block.order)
-        groups: list[Node] = [node for node in block.grouping if isinstance(node, exp.Group)]
-        # GROUP BY ALL leaves out an item without columns, and would take it in once it is one.
-        keys = [item for item in items_used_by(self._query, block, groups) if item.find(exp.Column)]
-        in_keys = set(map(id, calls.within(*groups, *keys)))
-        aggregated, qualified = block.is_aggregated, block.has(exp.Qualify)
+        listed = calls.within(*select.items, *select.grouping, *select.order)
+        in_keys = calls_in_group_keys(self._query, select)
+        aggregated, qualified = select.is_aggregated, select.has(exp.Qualify)
         on_groups, on_rows = [], []
         for call in listed:
-            around = enclosing(call)
-            if in_aggregate := any(map(is_aggregate, around)):
-                self._query.rules += [AGGREGATE_RULE] * (not self._query.on_duckdb)
-            before_qualify = any(isinstance(above, exp.Qualify | exp.Window) for above in around)
+            if in_aggregate := any(map(is_aggregate, enclosing(call))):
+                self._query.rules += [AGGREGATE_RULE] * (not self._dialect.calls_anywhere)
+            before_qualify = is_inside(call, exp.Qualify, exp.Window)
             if aggregated and not (in_aggregate or id(call) in in_keys):
                 on_groups.append(call)
             else:
@@ -128,29 +163,28 @@ class _Layers:
     def _check_copies(self, on_groups: list[Node]) -> None:
         """The engine recognises a call that is written twice, but not once we have moved just one of the two."""
         copies = Counter(self._keys.values())
-        if not self._query.on_duckdb:  # Spark calls again for a group in any case
+        if not self._dialect.merges_copies:  # it calls again for a group in any case
             copies.subtract(self._keys[id(call)] for call in on_groups)
         if any(len(value.uses) < copies[key] for key, value in self._values.items()):
             raise Unsure("a call is written twice, and one of the two cannot be moved")
-        # Calls that differ only in failOnError share a request if DuckDB gives them the very same rows.
-        requests = self._block.keys(self._calls, without="failOnError")
+        # Calls that differ only in failOnError share a request if the engine gives them the very same rows.
+        requests = self._select.keys(self._calls, without="failOnError")
         guards: dict[Hashable, str | None] = {}
-        for value in self._values.values() if self._query.on_duckdb else ():
+        for value in self._values.values() if self._dialect.merges_copies else ():
             if request := requests.get(id(value.uses[0])):
                 guard = branches.reached(value.paths, {})
                 if guards.setdefault((value.stage, request), guard) != guard:
                     raise Unsure("a call is written with and without failOnError, in different branches")
 
     def _use(self, call: Node, stage: int, before: list[Exit]) -> None:
+        """Make the call a value if it can be moved, and with it each impure condition of its guard."""
         exits = branches.exits_before(self._calls, call)
-        if any(isinstance(above, (*BINDS_NAMES, exp.Try)) for above in enclosing(call)) or not self._can_move(
-            call
-        ):
+        if is_inside(call, *BINDS_NAMES, exp.Try) or not self._can_move(call):
             return
         known = [all(map(self._can_move, exit.nodes)) for exit in exits]
         if not all(known):
-            if self._query.on_duckdb and self._keys[id(call)] not in self._values:
-                return  # DuckDB itself skips a branch that is not taken
+            if self._dialect.skips_branches and self._keys[id(call)] not in self._values:
+                return  # left to the engine
             exits = exits[: known.index(False)]
         value = self._value_of[id(call)] = self._values.setdefault(self._keys[id(call)], Value(stage))
         value.uses.append(call)
@@ -159,14 +193,12 @@ class _Layers:
             for node in exit.nodes:
                 if not self._calls.is_pure(node) and id(node) not in self._value_of:
                     condition = Value(stage, [node], [before + exits[:number]])
-                    self._value_of[id(node)] = self._values[span_of(node)] = condition
+                    self._value_of[id(node)] = self._values[piece_of(node)] = condition
 
     def _can_move(self, root: Node) -> bool:
         """Whether it is a function of one row of the tables."""
-        aliases = {item.alias.lower() for item in self._block.items}
-        sees_aliases = any(
-            isinstance(a, exp.Group | exp.Having | exp.Qualify | exp.Order) for a in enclosing(root)
-        )
+        aliases = {item.alias.lower() for item in self._select.items}
+        sees_aliases = is_inside(root, *AFTER_THE_LIST)
         return not any(
             isinstance(node, (*ACROSS_ROWS, *GENERATORS))
             or (sees_aliases and isinstance(node, exp.Column) and node.parts[0].name.lower() in aliases)
@@ -185,8 +217,8 @@ class _Layers:
         for path in value.paths:
             for number, exit in enumerate(path):
                 others = self._needs(*exit.nodes)
-                on_answer = self._query.optimistic and any(map(self._query.has_answer, exit.nodes))
-                if on_answer or any(self._is_too_late(other, value) for other in others):
+                may_decide = all(map(self._query.may_decide_a_branch, exit.nodes))
+                if not may_decide or any(self._is_too_late(other, value) for other in others):
                     del path[number:]
                     break
         if all(value.paths):
@@ -210,10 +242,10 @@ class _Layers:
             if not self._calls.is_call(node):
                 columns.append(f"{_guarded(text(node, edits), guard)} AS {name}")
                 continue
-            query.rules += [branches.RULE] * bool(guard and branches.exits_before(self._calls, node))
+            query.rules += [BRANCH_RULE] * bool(guard and branches.exits_before(self._calls, node))
             query.rules += [ONCE_RULE] * (len(value.uses) > 1)
             sent, typed = self._arguments(node, guard)
-            if query.on_duckdb:
+            if self._dialect.splits_calls:
                 ticket = query.fresh("ticket")
                 if self._slides and any(p.name == LABEL for p in self._calls.arguments(node)):
                     place = place or query.fresh("place")
@@ -228,9 +260,9 @@ class _Layers:
         if place:  # by which the call tells a second pass over its rows from more rows like them
             rows = f"SELECT *, row_number() OVER () AS {place} {_from(rows)}"
         if started:
-            query.rules += [window.OVERLAP_RULE] * (len(started) > 1)
+            query.rules += [lookahead.OVERLAP_RULE] * (len(started) > 1)
             rows = f"SELECT *, {', '.join(started)} {_from(rows)}"
-            rows = window.delayed(query, rows) if self._slides else rows
+            rows = lookahead.delayed(query, rows) if self._slides else rows
         return f"SELECT *, {', '.join(columns)} {_from(rows)}"
 
     def _arguments(self, call: Node, guard: str | None) -> tuple[str, str]:
@@ -238,7 +270,7 @@ class _Layers:
         sent, typed = [], []
         for parameter, node in self._calls.arguments(call).items():
             sql = text(node, self._edits)
-            label = f"{parameter.name} => " if isinstance(node.parent, exp.Kwarg | exp.PropertyEQ) else ""
+            label = f"{parameter.name} => " if is_named(node.parent) else ""
             varies = not parameter.constant and (parameter.required or node.find(exp.Column))
             sent.append(label + (_guarded(sql, guard) if varies else sql))
             typed.append(label + ("NULL" if parameter.required and varies else sql))

@@ -8,8 +8,6 @@ from sqlglot import exp
 from aiquery.planner.calls import ACROSS_ROWS, Calls, enclosing
 from aiquery.planner.syntax import Edits, Node, operands, text
 
-RULE = "only the branch taken"
-
 
 class Exit(NamedTuple):
     """A condition under which the row does not get further."""

@@ -1,7 +1,8 @@
 """One SELECT, taken apart into the clauses that rules move."""
 
 import itertools
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from sqlglot import TokenType, exp
@@ -10,14 +11,13 @@ from aiquery.planner.calls import BINDS_NAMES, GENERATORS, Calls, is_aggregate
 from aiquery.planner.syntax import (
     Edits,
     Node,
+    Piece,
     Source,
-    Span,
     Unsure,
+    find_piece,
     in_scope,
     operands,
-    place,
-    quoted,
-    span_of,
+    piece_of,
     text,
 )
 
@@ -25,13 +25,14 @@ _CLAUSES = {
     "with_", "hint", "distinct", "expressions", "from_", "joins", "laterals", "where", "group", "having",
     "windows", "qualify", "order", "limit", "offset",
 }  # fmt: skip
+_AFTER_SELECT = {TokenType.DISTINCT, TokenType.ALL, TokenType.HINT}
 _BETWEEN_CLAUSES = {TokenType.COMMA, TokenType.WHERE, TokenType.WINDOW, TokenType.ORDER_BY}
 
 
 @dataclass(eq=False)
-class Block:
-    select: exp.Select
-    span: Span
+class Select:
+    node: exp.Select
+    piece: Piece
     """Without its WITH clause."""
     head: str
     """`SELECT`, with its hints and `DISTINCT`."""
@@ -45,19 +46,23 @@ class Block:
     order: list[Node]
     limit: list[Node]
     changed: bool = False
+    """Whether a rule has given it a clause, or taken one away."""
+    split: "Split | None" = None
+    rewritten: str | None = None
+    """Its new text, where that is more than its clauses in their order."""
 
     @classmethod
-    def of(cls, select: exp.Select) -> "Block":
-        parts = {name: value for name, value in select.args.items() if value}
+    def of(cls, node: exp.Select) -> "Select":
+        parts = {name: value for name, value in node.args.items() if value}
         if unknown := parts.keys() - _CLAUSES:
             raise Unsure(f"a SELECT has a clause that is not planned ({', '.join(sorted(unknown))})")
-        if "from_" not in parts or (select.args.get("distinct") and parts["distinct"].args.get("on")):
+        if "from_" not in parts or (node.args.get("distinct") and parts["distinct"].args.get("on")):
             raise Unsure("a SELECT has no FROM, or has DISTINCT ON")
 
         def nodes(*names: str) -> list[Node]:
             values = [parts[name] for name in names if name in parts]
             found = [node for value in values for node in (value if isinstance(value, list) else [value])]
-            return sorted(found, key=lambda node: span_of(node).start)
+            return sorted(found, key=lambda node: piece_of(node).start)
 
         sources = nodes("from_", "joins", "laterals")
         if any(
@@ -67,15 +72,15 @@ class Block:
         where = [parts["where"].this] if "where" in parts else []
         grouping, limit = nodes("group", "having", "windows", "qualify"), nodes("limit", "offset")
         order = list(parts["order"].expressions) if "order" in parts else []
-        spans = list(map(span_of, [*sources, *where, *grouping, *order, *limit]))
-        if select.is_star and not place(select.expressions[0]):  # DuckDB's `FROM t`
-            head, items = "SELECT", Source("SELECT *", spans[0].source.dialect).parse().expressions
+        pieces = list(map(piece_of, [*sources, *where, *grouping, *order, *limit]))
+        if node.is_star and not find_piece(node.expressions[0]):  # DuckDB's `FROM t`
+            head, items = "SELECT", Source("SELECT *", pieces[0].source.dialect).parse().expressions
         else:
             items = nodes("expressions")
-            spans += [*map(span_of, items), _head(span_of(items[0]))]
-            head = spans[-1].text()
+            pieces += [*map(piece_of, items), _head(piece_of(items[0]))]
+            head = pieces[-1].text()
         conditions = operands(where[0], exp.And) if where else []
-        return cls(select, _whole(spans), head, items, sources, conditions, grouping, order, limit)
+        return cls(node, _whole(pieces), head, items, sources, conditions, grouping, order, limit)
 
     @property
     def tables(self) -> list[Node]:
@@ -105,6 +110,13 @@ class Block:
         implied = self._implied_tables() if len(found) > 1 else set()
         return {id(call): calls.key(call, implied, without) for call in found}
 
+    def copies(self, calls: Calls) -> list[Node]:
+        """The calls that are written more than once."""
+        found = calls.within(*self.expressions)
+        keys = self.keys(calls) if found else {}
+        counts = Counter(keys.values())
+        return [call for call in found if counts[keys[id(call)]] > 1]
+
     def _implied_tables(self) -> set[tuple[str, str]]:
         """Each `table.column` that means what `column` alone does."""
         if any(join.method or join.kind in ("SEMI", "ANTI") for join in self.joins):
@@ -118,11 +130,7 @@ class Block:
         if not self.joins:
             return {(table, name) for table, name in pairs if name not in tables}
         # Where a name stands alone, the engine has found it in just one table.
-        nodes = (
-            n
-            for root in [*self.items, *self.where]
-            for n in root.dfs(prune=lambda n: isinstance(n, (exp.Query, *BINDS_NAMES)))
-        )
+        nodes = in_scope([*self.items, *self.where], *BINDS_NAMES)
         alone = {node.parts[0].name.lower() for node in nodes if isinstance(node, exp.Column)} - tables
         alone -= {(output_name(item) or "").lower() for item in self.items if item.alias}
         alone -= {key.name.lower() for join in self.joins for key in join.args.get("using") or ()}
@@ -132,14 +140,14 @@ class Block:
         return any(isinstance(node, kinds) for node in in_scope(self.expressions))
 
     def sql(self, edits: Edits) -> str:
-        items = [item_text(item, edits) for item in self.items]
-        return "\n".join(
-            [f"{self.head} {', '.join(items)}", *self.rows(edits, self.where), *self.tail(edits)]
-        )
+        rows = [self.from_clause(edits), *where_clause(self.where, edits)]
+        return "\n".join([self.select_list(edits), *rows, *self.tail(edits)])
 
-    def rows(self, edits: Edits, conditions: list[Node]) -> list[str]:
-        """The lines of the FROM clause, and of a WHERE clause with these conditions."""
-        return [" ".join(text(source, edits) for source in self.sources), *where_clause(conditions, edits)]
+    def select_list(self, edits: Edits) -> str:
+        return f"{self.head} {', '.join(_item_text(item, edits) for item in self.items)}"
+
+    def from_clause(self, edits: Edits) -> str:
+        return " ".join(text(source, edits) for source in self.sources)
 
     def tail(self, edits: Edits) -> list[str]:
         """The lines after WHERE."""
@@ -153,24 +161,22 @@ class Block:
         return lines + [text(node, edits) for node in self.limit]
 
 
+@dataclass
+class Split:
+    """A SELECT as two, of which the outer reads the inner."""
+
+    inner: Select
+    outer: Select
+    wrap: Callable[[str], str]
+    """From the inner SELECT's text, to the table that the outer one reads."""
+
+    def sql(self, edits: Edits, write: Callable[[Select, Edits], str] = Select.sql) -> str:
+        return write(self.outer, {piece_of(self.outer.tables[0]): self.wrap(write(self.inner, edits))})
+
+
 def where_clause(conditions: list[Node], edits: Edits) -> list[str]:
     texts = [f"({text(c, edits)})" if len(conditions) > 1 else text(c, edits) for c in conditions]
     return ["WHERE " + " AND ".join(texts)] if texts else []
-
-
-def subquery(sql: str) -> str:
-    # Indenting would change a string that spans lines.
-    return f"(\n{sql}\n)"
-
-
-def with_names(sql: str, names: list[str], dialect: str) -> str:
-    """The query, with these names for its columns."""
-    names = [quoted(name, dialect) for name in names]
-    if dialect == "duckdb":  # whose column list would rename a name that comes twice
-        return (
-            f"SELECT {', '.join(f'#{n} AS {name}' for n, name in enumerate(names, 1))} FROM {subquery(sql)}"
-        )
-    return f"SELECT * FROM {subquery(sql)} AS __result({', '.join(names)})"
 
 
 def is_star(item: Node) -> bool:
@@ -184,33 +190,29 @@ def output_name(item: Node) -> str | None:
     return item.alias_or_name if isinstance(item, exp.Alias | exp.Column) and not is_star(item) else None
 
 
-def item_text(item: Node, edits: Edits) -> str:
+def _item_text(item: Node, edits: Edits) -> str:
     """A changed item is given a name, or it would be named after our columns."""
     sql = text(item, edits)
     if sql == text(item) or is_star(item) or isinstance(item, (exp.Alias, *GENERATORS)):
         return sql
-    return f"{sql} AS {quoted(output_name(item) or text(item), span_of(item).source.dialect)}"
+    return f"{sql} AS {piece_of(item).source.dialect.quote(output_name(item) or text(item))}"
 
 
-def _head(first_item: Span) -> Span:
+def _head(first_item: Piece) -> Piece:
     source, last = first_item.source, first_item.source.index(first_item.start) - 1
     first = last
-    while first > 0 and source.tokens[first].token_type in (
-        TokenType.DISTINCT,
-        TokenType.ALL,
-        TokenType.HINT,
-    ):
+    while first > 0 and source.tokens[first].token_type in _AFTER_SELECT:
         first -= 1
     if source.tokens[first].token_type != TokenType.SELECT:
         raise Unsure("a SELECT starts in an unusual way")
-    return Span(source, source.tokens[first].start, source.tokens[last].end + 1)
+    return Piece(source, source.tokens[first].start, source.tokens[last].end + 1)
 
 
-def _whole(spans: list[Span]) -> Span:
+def _whole(pieces: list[Piece]) -> Piece:
     """Checks that no word of the SELECT lies outside the parts that we know."""
-    spans = sorted(spans, key=lambda span: span.start)
-    for before, after in itertools.pairwise(spans):
-        gap = Span(before.source, before.end, after.start)
+    pieces = sorted(pieces, key=lambda piece: piece.start)
+    for before, after in itertools.pairwise(pieces):
+        gap = Piece(before.source, before.end, after.start)
         if gap.start > gap.end or any(token.token_type not in _BETWEEN_CLAUSES for token in gap.tokens):
             raise Unsure("a SELECT has words that are not understood")
-    return spans[0]._replace(end=spans[-1].end)
+    return pieces[0]._replace(end=pieces[-1].end)

@@ -1,10 +1,10 @@
-"""On DuckDB, starts calls ahead of the rows that wait for them.
+"""Starts calls ahead of the rows that wait for them, where the engine splits a call into two halves.
 
-A UDF gets one vector at a time and has to finish it. So one layer submits the calls, and another collects them.
+A DuckDB UDF gets one vector at a time and has to finish it. So one layer submits the calls, and another collects them.
 """
 
-from aiquery.planner.blocks import subquery
 from aiquery.planner.query import Query
+from aiquery.planner.syntax import subquery
 
 RULE = "sliding window"
 OVERLAP_RULE = "independent calls overlap"

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import pyarrow as pa
 
 from aiquery.jsontext import to_json
-from aiquery.planner.bounds import EVERY_ROW, LEFT_OUT
+from aiquery.planner.estimate.bounds import EVERY_ROW, LEFT_OUT
 from aiquery.runtime.journal import ANSWER
 from aiquery.runtime.keys import keyed
 from aiquery.runtime.operation import Call, Operation
@@ -22,7 +22,7 @@ _ROWS_AN_EXCHANGE = 8192
 _NOT_READ_BY_A_MODEL = ("rowKey", "files", "sessionId", "actor")
 
 
-class Tally:
+class CallCounter:
     """Implements `udfs.Host`, for the functions named, under `PREFIX`."""
 
     def __init__(self, runtime: Runtime, functions: set[str], text: str | None) -> None:
@@ -106,14 +106,14 @@ class Tally:
 
 @dataclasses.dataclass
 class _Stream:
-    tally: Tally
+    counter: CallCounter
     usage: Usage
     task: Task
 
     def exchange(self, rows: pa.RecordBatch | None, last: bool) -> tuple[pa.Array, int]:
         if rows is not None:
-            self.tally.submit(self.usage, self.task, rows, last)
-        return self.tally.collect(self.usage, "", [None] * len(rows or ())), _ROWS_AN_EXCHANGE
+            self.counter.submit(self.usage, self.task, rows, last)
+        return self.counter.collect(self.usage, "", [None] * len(rows or ())), _ROWS_AN_EXCHANGE
 
     def close(self) -> None:
         """Nothing is under way."""

@@ -5,40 +5,23 @@ import decimal
 import itertools
 import re
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from sqlglot import TokenType
 from sqlglot.tokenizer_core import Token
 
-from aiquery.planner.syntax import Source, Span, Unsure
+from aiquery.planner.syntax import Piece, Source, Unsure
 from aiquery.runtime.operation import RESULT
-
-Parameters = Sequence[Any] | Mapping[str, Any] | None
+from aiquery.udfs import Parameters
 
 _PLAIN = (str, bytes, int, float, decimal.Decimal, datetime.date, datetime.time, uuid.UUID, type(None))
 _CLOCK_WORDS = ("CURRENT_TIMESTAMP", "CURRENT_DATE", "CURRENT_TIME", "LOCALTIMESTAMP")
-_CLOCK_FUNCTIONS = (
-    "NOW",
-    "TODAY",
-    "CURDATE",
-    "GET_CURRENT_TIMESTAMP",
-    "TRANSACTION_TIMESTAMP",
-    "UNIX_TIMESTAMP",
-)
+_CLOCK_FUNCTIONS = re.compile("NOW|TODAY|CURDATE|(GET_CURRENT|TRANSACTION|UNIX)_TIMESTAMP")
 _STARTS_A_QUERY = ("SELECT", "WITH", "FROM", "VALUES")
-_RUN_AS_WRITTEN = (
-    *_STARTS_A_QUERY,
-    "PIVOT",
-    "UNPIVOT",
-    "INSERT",
-    "UPDATE",
-    "DELETE",
-    "MERGE",
-    "COPY",
-    "SUMMARIZE",
-)
+_OTHER_QUERIES = ("PIVOT", "UNPIVOT", "SUMMARIZE")
+_RUN_AS_WRITTEN = (*_STARTS_A_QUERY, *_OTHER_QUERIES, "INSERT", "UPDATE", "DELETE", "MERGE", "COPY")
 _ENDS_A_QUERY = re.compile(r"(; |RETURNING |ON CONFLICT |WITH (NO )?DATA )")
 _WRITES = re.compile(r"\b(INSERT (INTO|OVERWRITE|OR)|MERGE INTO|DELETE FROM)\b|[()] UPDATE ")
 _WRITING_CTE = re.compile(r"\b(AS|MATERIALIZED) (\( )+(INSERT|UPDATE|DELETE|COPY) ")
@@ -48,7 +31,9 @@ _HOLDS_A_QUERY = re.compile(
 
 
 @dataclass(frozen=True)
-class Statement:
+class FoundQuery:
+    """A statement's query, and the text around it. That is empty if the statement is just the query."""
+
     before: str
     query: Source
     after: str
@@ -58,7 +43,7 @@ class Statement:
         return f"{self.before}{query}\n{self.after}" if self.before else query
 
 
-def find_query(source: Source) -> Statement:
+def find_query(source: Source) -> FoundQuery:
     """The query itself, or the one in an INSERT, a CREATE TABLE, a CREATE VIEW or a COPY."""
     tokens = source.tokens
     words = list(map(_word, tokens))
@@ -67,28 +52,21 @@ def find_query(source: Source) -> Statement:
     depths = list(_depths(words))
     start = 0 if _starts_a_query(words, 0) else _start_within(words, depths)
     depth = depths[start] - (words[start] == "(")
-    end = next(
-        (
-            index
-            for index in range(start, len(words))
-            if depths[index] < depth
-            or (
-                start
-                and depths[index] == depth
-                and _ENDS_A_QUERY.match(" ".join(words[index : index + 3]) + " ")
-            )
-        ),
-        len(words),
-    )
+
+    def ends_the_query(index: int) -> bool:
+        is_a_later_clause = start > 0 and _ENDS_A_QUERY.match(" ".join(words[index : index + 3]) + " ")
+        return depths[index] < depth or (depths[index] == depth and bool(is_a_later_clause))
+
+    end = next(filter(ends_the_query, range(start, len(words))), len(words))
     if ";" in words or _WRITES.search(" ".join(words[start:end])) or writes_in_a_cte(source):
         raise Unsure("it is not a single query, INSERT, CREATE TABLE or COPY")
     if not start and end == len(tokens):
-        return Statement("", source, "", is_view=False)
+        return FoundQuery("", source, "", is_view=False)
     first, last = tokens[start].start, tokens[end - 1].end + 1
     query = Source(source.text[first:last], source.dialect)
     kind = _HOLDS_A_QUERY.match(" ".join(words[:7]) + " ")
     before, after = (source.text[:first], source.text[last:]) if start else ("", "")
-    return Statement(before, query, after, is_view=bool(kind and kind["kind"] == "VIEW"))
+    return FoundQuery(before, query, after, is_view=bool(kind and kind["kind"] == "VIEW"))
 
 
 def call_places(source: Source, names: Collection[str]) -> Iterator[tuple[int, int]]:
@@ -103,7 +81,7 @@ def call_places(source: Source, names: Collection[str]) -> Iterator[tuple[int, i
 
 
 def in_result(source: Source, names: Collection[str], result: str) -> Source:
-    """Every call is given the result's name, so that it keeps its answers whenever it executes."""
+    """Adds `_result => 'name'` to each call that has none, by which it finds its answers whenever it executes."""
     edits = {}
     halves = [f"__{name}_{half}" for name in names for half in ("submit", "collect")]
     for first, last in call_places(source, {*names, *halves}):
@@ -111,19 +89,13 @@ def in_result(source: Source, names: Collection[str], result: str) -> Source:
         depths = _depths(map(_word, tokens))
         if not any(token.text == RESULT and depth == 1 for token, depth in zip(tokens, depths, strict=True)):
             comma = "" if tokens[-2].token_type in (TokenType.COMMA, TokenType.L_PAREN) else ", "
-            edits[_span(source, last, last)] = f"{comma}{RESULT} => '{result}')"
-    return _edited(source, edits)
+            edits[_piece(source, last, last)] = f"{comma}{RESULT} => '{result}')"
+    return source.edited(edits)
 
 
 def writes_in_a_cte(source: Source) -> bool:
     """DuckDB runs such a query as soon as it is asked for its columns."""
     return bool(_WRITING_CTE.search(" ".join(map(_word, source.tokens))))
-
-
-def statements_of(source: Source) -> list[str]:
-    groups = itertools.groupby(source.tokens, lambda token: token.token_type == TokenType.SEMICOLON)
-    statements = [list(tokens) for is_semicolon, tokens in groups if not is_semicolon]
-    return [source.text[tokens[0].start : tokens[-1].end + 1] for tokens in statements]
 
 
 def is_run_as_written(source: Source) -> bool:
@@ -145,27 +117,25 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, _PLAIN)
 
 
-def clock_readings(source: Source) -> list[Span]:
+def clock_readings(source: Source) -> list[Piece]:
     """Where the query reads the time, which differs whenever it runs."""
     words, found = ["", *map(_word, source.tokens), "", ""], []
     for index, word in enumerate(words[1:-2]):
         is_called = words[index + 2 : index + 4] == ["(", ")"]
-        if words[index] not in (".", "AS") and (
-            word in _CLOCK_WORDS or (is_called and word in _CLOCK_FUNCTIONS)
-        ):
-            found.append(_span(source, index, index + 2 * is_called))
+        is_clock = word in _CLOCK_WORDS or (is_called and _CLOCK_FUNCTIONS.fullmatch(word))
+        if is_clock and words[index] not in (".", "AS"):
+            found.append(_piece(source, index, index + 2 * is_called))
     return found
 
 
 def renamed(source: Source, names: Mapping[str, str]) -> Source:
     places = call_places(source, names)
-    return _edited(source, {_span(source, i, i): names[source.tokens[i].text.lower()] for i, _ in places})
+    return source.edited({_piece(source, i, i): names[source.tokens[i].text.lower()] for i, _ in places})
 
 
 def with_named_parameters(source: Source, given: Parameters) -> tuple[Source, dict[str, Any]]:
     """A rewrite repeats and reorders text, which `?` would not survive. Equal values get one name."""
-    mark = "$" if source.dialect == "duckdb" else ":"
-    fold = str.lower if source.dialect == "duckdb" else str
+    mark, fold = source.dialect.parameter_mark, source.dialect.parameter_key
     if isinstance(given, Mapping):
         values = {fold(str(key)): value for key, value in given.items()}
     else:
@@ -186,8 +156,8 @@ def with_named_parameters(source: Source, given: Parameters) -> tuple[Source, di
         value = values[key]
         same = (name for name, other in named.items() if _is_same(other, value))
         named[name := next(same, f"__parameter_{len(named)}_")] = value
-        edits[_span(source, index, last)] = mark + name
-    return _edited(source, edits), named
+        edits[_piece(source, index, last)] = mark + name
+    return source.edited(edits), named
 
 
 def _is_same(one: Any, other: Any) -> bool:
@@ -219,9 +189,5 @@ def _start_within(words: list[str], depths: list[int]) -> int:
     raise Unsure("it is not a single query, INSERT, CREATE TABLE or COPY")
 
 
-def _span(source: Source, first: int, last: int) -> Span:
-    return Span(source, source.tokens[first].start, source.tokens[last].end + 1)
-
-
-def _edited(source: Source, edits: dict[Span, str]) -> Source:
-    return Source(Span(source, 0, len(source.text)).text(edits), source.dialect) if edits else source
+def _piece(source: Source, first: int, last: int) -> Piece:
+    return Piece(source, source.tokens[first].start, source.tokens[last].end + 1)

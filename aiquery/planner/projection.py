@@ -2,38 +2,41 @@
 
 from sqlglot import exp
 
-from aiquery.planner.blocks import Block, is_star, output_name
-from aiquery.planner.calls import BINDS_NAMES, enclosing
+from aiquery.planner.calls import AFTER_THE_LIST, BINDS_NAMES, is_inside
 from aiquery.planner.query import Query
-from aiquery.planner.syntax import Node, Span, Unsure, in_scope, names_a_field, replace, span_of, text
+from aiquery.planner.select import Select, is_star, output_name
+from aiquery.planner.syntax import Node, Piece, Unsure, in_scope, names_a_field, piece_of, replace, text
 
 ROWS = "__rows"
 
 
-class Carried:
-    """A column keeps its name where it can, since `struct(a, b)` names its fields after them."""
+class Projection:
+    """The innermost SELECT list, which reads what `roots` need from the tables.
 
-    def __init__(self, query: Query, block: Block, roots: list[Node]) -> None:
-        self._query, self._block = query, block
-        self._tables = {table.alias_or_name.lower() for table in block.tables}
-        self.edits: dict[Span, str] = {}
+    A column keeps its name where it can, since `struct(a, b)` names its fields after them.
+    """
+
+    def __init__(self, query: Query, select: Select, roots: list[Node]) -> None:
+        self._query, self._select = query, select
+        self._tables = {table.alias_or_name.lower() for table in select.tables}
+        self.edits: dict[Piece, str] = {}
         """What the SELECT writes in place of its stars and qualified columns."""
         self.items: list[str] = []
         """The SELECT list that reads the tables."""
         self.names: list[str] = []
         self._name_of: dict[tuple[str, str], str] = {}
         self._spellings: dict[str, str] = {}
-        """DuckDB names a field as the table spells the column, whatever the query writes."""
-        self._aliases = {item.alias.lower() for item in block.items if item.alias}
-        self._outputs = {(output_name(item) or "").lower() for item in block.items}
+        """By a column's name in lower case, how its table spells it."""
+        self._aliases = {item.alias.lower() for item in select.items if item.alias}
+        self._outputs = {(output_name(item) or "").lower() for item in select.items}
 
-        for star in filter(is_star, block.items):
+        for star in filter(is_star, select.items):
             self._carry_star(star)
         roots = [root for root in roots if not is_star(root) and not self._is_sorted_by_output(root)]
         self._in_scope = set(map(id, in_scope(roots)))
         columns = [column for root in roots for column in self._columns(root)]
-        if query.on_duckdb and any(map(names_a_field, columns)):
-            self._spellings = {name.lower(): name for name in query.columns(block)}
+        if query.dialect.fields_keep_case and any(map(names_a_field, columns)):
+            self._spellings = {name.lower(): name for name in query.columns(select)}
         for column in columns:
             if not self._is_qualified(column):
                 self._carry_name(column.parts[0].name, certain=self._is_certainly_a_column(column))
@@ -46,40 +49,42 @@ class Carried:
 
     def compute(self, node: Node) -> None:
         """Has the tables' SELECT compute an expression without columns."""
-        self.edits[span_of(node)] = name = self._query.fresh("value")
+        self.edits[piece_of(node)] = name = self._query.fresh("value")
         self._add(text(node), name)
 
     def _add(self, item: str, name: str) -> None:
         self.items.append(item)
-        self.names.append(self._query.quoted(self._spellings.get(name.lower(), name)))
+        self.names.append(self._query.quote(self._spellings.get(name.lower(), name)))
 
     def _carry_star(self, star: Node) -> None:
         query = self._query
-        names = query.names(self._block, star)
+        names = query.names(self._select, star)
         fresh = [query.fresh("column") for _ in names]
         self.items.append(text(star, query.edits))
         self.names += fresh
         self._outputs |= set(map(str.lower, names))
-        self.edits[span_of(star)] = ", ".join(
-            f"{new} AS {query.quoted(n)}" for new, n in zip(fresh, names, strict=True)
+        self.edits[piece_of(star)] = ", ".join(
+            f"{new} AS {query.quote(n)}" for new, n in zip(fresh, names, strict=True)
         )
 
     def _carry_name(self, name: str, certain: bool) -> None:
-        if ("", name.lower()) not in self._name_of and (certain or self._query.has_column(self._block, name)):
+        if ("", name.lower()) not in self._name_of and (
+            certain or self._query.has_column(self._select, name)
+        ):
             self._name_of["", name.lower()] = name
-            self._add(self._query.quoted(name), name)
+            self._add(self._query.quote(name), name)
 
     def _carry_qualified(self, column: exp.Column) -> None:
-        quoted = self._query.quoted
+        quote = self._query.quote
         table, name, *fields = (part.name for part in column.parts)
         key = ("" if self._has_one_meaning(name) else table.lower(), name.lower())
         if key not in self._name_of:
             taken = key[0] and name.lower() in {*self._aliases, *(other for _, other in self._name_of)}
             self._name_of[key] = self._query.fresh("column") if taken else name
-            self._add(f"{quoted(table)}.{quoted(name)}", self._name_of[key])
-        new = ".".join([ROWS, *map(quoted, [self._name_of[key], *fields])])
+            self._add(f"{quote(table)}.{quote(name)}", self._name_of[key])
+        new = ".".join([ROWS, *map(quote, [self._name_of[key], *fields])])
         if fields or self._name_of[key].lower() == name.lower():
-            self.edits[span_of(column)] = new
+            self.edits[piece_of(column)] = new
         else:
             replace(self.edits, column, new)
 
@@ -88,8 +93,8 @@ class Carried:
 
     def _has_one_meaning(self, name: str) -> bool:
         """Whether `t.name` is what `name` alone would be."""
-        merged = any(join.args.get("using") or join.args.get("method") for join in self._block.sources)
-        return len(self._block.sources) == 1 or (not merged and ("", name.lower()) in self._name_of)
+        merged = any(join.args.get("using") or join.args.get("method") for join in self._select.sources)
+        return len(self._select.sources) == 1 or (not merged and ("", name.lower()) in self._name_of)
 
     def _is_sorted_by_output(self, root: Node) -> bool:
         key = root.this if isinstance(root, exp.Ordered) else None
@@ -97,13 +102,9 @@ class Carried:
 
     def _is_certainly_a_column(self, column: exp.Column) -> bool:
         """And not an alias, a lambda's parameter or a subquery's own column."""
-        around = enclosing(column)
-        if id(column) not in self._in_scope or any(isinstance(above, BINDS_NAMES) for above in around):
+        if id(column) not in self._in_scope or is_inside(column, *BINDS_NAMES):
             return False
-        after_the_list = any(
-            isinstance(above, exp.Group | exp.Having | exp.Qualify | exp.Order) for above in around
-        )
-        return not (after_the_list and column.parts[0].name.lower() in self._aliases)
+        return not (is_inside(column, *AFTER_THE_LIST) and column.parts[0].name.lower() in self._aliases)
 
     def _columns(self, root: Node) -> list[exp.Column]:
         for node in in_scope([root]):

@@ -1,0 +1,1 @@
+"""`ai.estimate`: counts the calls that a statement would make."""
