@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import sys
 
@@ -30,6 +31,44 @@ os.environ.update(
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+HEAVY_FIXTURES = {"spark", "mlflow", "mlflow_tracking", "browser"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the fast tests on DuckDB; see docs/testing.md")
+
+
+def pytest_configure(config):
+    if config.getoption("--quick"):
+        # A test that starts a JVM of its own then fails, and does not just make the run longer.
+        os.environ["JAVA_HOME"] = "/no-java-with---quick/so-mark-this-test-slow"
+
+
+def is_heavy(test):
+    parameters = test.callspec.params.values() if hasattr(test, "callspec") else ()
+    return (
+        test.get_closest_marker("slow")
+        or HEAVY_FIXTURES.intersection(test.fixturenames)
+        or any(isinstance(value, str) and value == "spark" for value in parameters)
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """With --quick, a test that opens DuckDB runs only its first light case: most of its time is `register`."""
+    if config.getoption("--quick"):
+        quick = {}
+        for test in items:
+            if not is_heavy(test):
+                quick.setdefault(test.function if "con" in test.fixturenames or "engine" in test.fixturenames else test, test)
+        kept = set(quick.values())
+        config.hook.pytest_deselected(items=[test for test in items if test not in kept])
+        items[:] = quick.values()
+
+
+def pytest_collection_finish():
+    """What the test modules have imported stays for good, so no full collection needs to walk it."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -1,12 +1,7 @@
-"""The examples in the README and the manual run, and the references are whole."""
+"""The examples in the README and the manual give what they show, and the references are whole."""
 
-import json
 import re
-import shutil
-import tomllib
-from pathlib import Path
 
-import duckdb
 import pytest
 import typer
 
@@ -15,72 +10,85 @@ from aiquery.cli import app
 from aiquery.functions import SIGNATURES
 from aiquery.functions.results import Invocation
 from aiquery.settings import McpServer, Server
-from tests.stand_ins.counting import echo
+from tests.manual import ROOT, PageIsWrong, Reader, blocks_of
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(
-    r"(?P<marked><!-- not run: .+? -->\n)?^```(?P<language>\w+)\n(?P<code>.*?)^```", re.M | re.S
-)
-# What the examples take for granted.
-MODELS = ("local", "big", "llm")
-AGENTS = ("bot", "bot-v1", "bot-v2", "support")
-TABLES = ("questions", "letters", "reviews", "replies")
-ROW = """
-    SELECT i AS id, 'Why?' AS question, question AS q, question AS text, 'So.' AS answer, answer AS reply,
-        answer AS source, answer AS logged_answer, answer AS context, 'en' AS language, '["order_status"]' AS tools
-    FROM range(3) t(i)"""
 
 
-def fitting(schema):
-    if "enum" in schema or "anyOf" in schema:
-        return schema["enum"][0] if "enum" in schema else fitting(schema["anyOf"][0])
-    if "properties" in schema:
-        return {name: fitting(field) for name, field in schema["properties"].items()}
-    kind = schema["type"] if isinstance(schema["type"], str) else schema["type"][0]
-    return {"string": "text", "integer": 1, "number": 1.5, "boolean": True, "array": []}[kind]
+def pages_with_examples():
+    for page in PAGES:
+        text = page.read_text()
+        if page.name == "architecture.md":  # whose text blocks are diagrams
+            text = text.replace("```text", "<!-- not run: a diagram -->\n```text")
+        if blocks := [block for block in blocks_of(text) if "not run" not in block.marks]:
+            starts_a_process = any(
+                block.language == "console" or (block.language == "python" and "spark" in block.code)
+                for block in blocks
+            )
+            yield pytest.param(text, id=page.name, marks=[pytest.mark.slow] if starts_a_process else [])
 
 
-def answer(call):
-    asked = call.body.get("response_format", {}).get("json_schema") or call.body.get("text", {}).get("format")
-    return json.dumps(fitting(asked["schema"])) if asked else echo(call)
+@pytest.fixture
+def reader(request, con, server):
+    with Reader(request.getfixturevalue) as reader:
+        yield reader
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
-)
-def test_examples_run(page, server, con, tmp_path, request):
-    server.answer = answer
-    declared = [(name, "chat") for name in MODELS] + [(name, "responses") for name in AGENTS]
-    (tmp_path / "aiquery.toml").write_text(
-        "".join(
-            f'[endpoints.{name}]\nurl = "{server.url}"\nprotocol = "{kind}"\nmodel = "m"\n'
-            for name, kind in declared
-        )
-    )
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    names = {"aiquery": aiquery, "con": con, "ai": aiquery.register(con)}
-    for block in BLOCK.finditer(page.read_text()):
-        code = re.sub(r"http://127\.0\.0\.1:\d+", server.url, block["code"])
-        if block["language"] == "toml" and not block["marked"]:
-            aiquery.Settings.model_validate(tomllib.loads(code))
-        elif block["language"] == "python":
-            compiled = compile(code, page.name, "exec")
-            if not block["marked"]:
-                names |= {"spark": request.getfixturevalue("spark")} if "spark" in code else {}
-                add_tables(names["con"])
-                exec(compiled, names)
-        elif block["language"] == "sql" and not block["marked"]:
-            add_tables(names["con"])
-            for statement in duckdb.extract_statements(code):
-                names["con"].execute(statement).fetchall()
-    for connection in filter(None, (con, names["con"], names.get("spark"))):
-        aiquery.register(connection).close()
+@pytest.mark.parametrize("text", list(pages_with_examples()))
+def test_examples_give_what_the_page_shows(reader, text):
+    reader.follow(text)
 
 
-def add_tables(con):
-    for table in TABLES:
-        con.execute(f"CREATE TABLE IF NOT EXISTS {table} AS {ROW}").fetchall()
+def block(language, code, mark=None):
+    return (f"<!-- {mark} -->\n" if mark else "") + f"```{language}\n{code}\n```\n"
+
+
+TWICE = "SELECT ai_query('bot', 'Hi') AS r FROM range(2)"
+SUM = block("python", "print('sum:', 1 + 1)")
+FAILS = block("sql", "SELECT ai_query('bot', 'Hi')", "given: a gateway timeout")
+WRONG_PAGES = {
+    "a text block": (SUM + block("text", "sum: 3"), "gives\nsum: 2"),
+    "a line left out": (block("python", "print(1); print(2)") + block("text", "1"), "gives\n1\n2"),
+    "the words around an ellipsis": (SUM + block("text", "product: ..."), "gives\nsum: 2"),
+    "the words around a figure": (SUM + block("text", "product: 3", "figures vary"), "gives\nsum: 2"),
+    "a table": (block("sql", TWICE) + block("text", "... │ Hi │ ..."), "echo: Hi"),
+    "a printed value": (block("python", "print(1 + 1)  # 3"), "gives\n2"),
+    "a print that never runs": (block("python", "if False:\n    print(1)  # 1"), "no statement ran"),
+    "calls from Python": (
+        block("python", f'rows = ai.sql("{TWICE}").fetchall()  # 1 call'),
+        "gives\n2 calls",
+    ),
+    "calls from SQL": (block("sql", f"SELECT ';';  -- 0 calls\n{TWICE};  -- so: 3 calls"), "gives\n2 calls"),
+    "calls of no statement": (block("python", "# 0 calls\npass"), "no statement ran"),
+    "an error's message": (FAILS + block("text", "RowError: ... HTTP 500 ..."), "HTTP 504"),
+    "an error that never comes": (SUM + block("text", "RowError: ..."), "gives\nsum: 2"),
+    "a transcript": (block("console", "$ python -c 'print(2)'\n3"), "gives\n2"),
+    "a command that fails": (block("console", "$ python -c 'exit(3)'"), "status 3"),
+    "output with no example": (SUM + "## Next\n" + block("text", "sum: 2"), "nothing checks"),
+    "a block with no language": (block("", "aiquery runs"), "nothing checks"),
+    "a mark with no reason": (block("text", "sum: 2", "not run"), "nothing checks"),
+}
+
+
+@pytest.mark.parametrize(("text", "complaint"), WRONG_PAGES.values(), ids=WRONG_PAGES)
+def test_a_wrong_page_is_caught(reader, text, complaint):
+    with pytest.raises(PageIsWrong, match=complaint):
+        reader.follow(text)
+
+
+def test_an_ellipsis_does_not_hide_an_error(reader):
+    with pytest.raises(ZeroDivisionError):
+        reader.follow(block("python", "1 / 0") + block("text", "..."))
+
+
+def test_the_table_of_reasoning_shows_real_results(duck, server):
+    rows = re.findall(r"^\| `(.*?)`.*? \| (.*) \|$", section("sql", "Reasoning is left out"), re.M)
+    assert rows
+    duck.register()
+    for written, shown in rows:
+        server.answer = lambda call, written=written: written
+        result = duck.value("SELECT ai_query('model', 'Mask it.', failOnError => false)")["result"]
+        assert result == {"A row error": None, "All of it": written}.get(shown, shown.strip("`"))
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
