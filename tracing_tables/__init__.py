@@ -2,6 +2,21 @@
 
 records -> TraceWriter -> spool -> Parquet -> expose, read_traces
                        -> OtlpExporter
+
+The *spool* is a folder of JSON lines, from which a flush moves the records into the tables' Parquet files.
+
+>>> import duckdb, tempfile
+>>> con, destination = duckdb.connect(), Destination.parse("main.agents.support")
+>>> span = Span(new_trace_id(), new_span_id(), None, "ask", 0, 5000, {"mlflow.spanType": "AGENT"})
+>>> with tempfile.TemporaryDirectory() as warehouse:
+...     with TraceWriter(warehouse, destination) as writer:
+...         writer.append([span])
+...     expose(con, "duckdb", warehouse, destination)
+...     con.sql("SELECT attributes['mlflow.spanType']::string FROM main.agents.support_otel_spans").fetchall()
+...     read_traces(warehouse, [span.trace_id]) == {span.trace_id: [span]}
+'main.agents'
+[('AGENT',)]
+True
 """
 
 from tracing_tables.catalogs import expose

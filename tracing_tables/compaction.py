@@ -27,7 +27,7 @@ class Merged:
 def compact(warehouse: Warehouse, destination: Destination | None = None) -> list[Merged]:
     """Merge the small files of a destination, or of all. Writers may go on meanwhile, but no query should.
 
-    >>> compact("warehouse")
+    >>> compact("warehouse")  # doctest: +SKIP
     [Merged(table='main.agents.support_otel_spans', files_before=412, files_after=1)]
     """
     merged = []

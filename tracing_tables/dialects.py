@@ -1,51 +1,17 @@
-"""The pieces of SQL that the two engines spell differently."""
+"""The pieces of SQL that the two engines spell differently.
+
+Each method builds SQL text. Every argument is an SQL expression, except names, keys, types and paths.
+"""
 
 import glob
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 
 from tracing_tables.schema import STRING, STRING_MAP, TIMESTAMP, VARIANT, Type
 
 
-class Dialect(ABC):
-    """Builds SQL text. Every argument is an SQL expression, except names, keys, types and paths."""
-
-    collect: str
-    sort: str
-    empty_list: str
-
-    @abstractmethod
-    def name(self, name: str) -> str: ...
-
-    @abstractmethod
-    def type(self, type_: Type) -> str: ...
-
-    @abstractmethod
-    def files(self, folder: Path) -> str: ...
-
-    @abstractmethod
-    def struct(self, fields: Mapping[str, str]) -> str: ...
-
-    @abstractmethod
-    def each(self, array: str, item: str, expression: str) -> str: ...
-
-    @abstractmethod
-    def variant(self, json: str) -> str: ...
-
-    @abstractmethod
-    def string_map(self, json: str) -> str: ...
-
-    @abstractmethod
-    def text(self, json: str, key: str | None = None) -> str:
-        """A JSON value, or its member `key`: a string without its quotes, anything else as JSON."""
-
-    def null(self, type_: Type) -> str:
-        return f"CAST(NULL AS {self.type(type_)})"
-
-
-class DuckDB(Dialect):
+class DuckDB:
     collect = "list"
     sort = "list_sort"
     empty_list = "[]"
@@ -86,11 +52,12 @@ class DuckDB(Dialect):
         return f"""from_json({json}, '"MAP(VARCHAR, VARCHAR)"')"""
 
     def text(self, json: str, key: str | None = None) -> str:
+        """A JSON value, or its member `key`: a string without its quotes, anything else as JSON."""
         path = "$" if key is None else f'$."{key}"'
         return f"json_extract_string({json}, '{path}')"
 
 
-class Spark(Dialect):
+class Spark:
     collect = "collect_list"
     sort = "sort_array"
     empty_list = "array()"
@@ -124,7 +91,12 @@ class Spark(Dialect):
         return f"try_variant_get(parse_json({json}), '{path}', 'STRING')"
 
 
+Dialect = DuckDB | Spark
 DUCKDB, SPARK = DuckDB(), Spark()
+
+
+def null(sql: Dialect, type_: Type) -> str:
+    return f"CAST(NULL AS {sql.type(type_)})"
 
 
 def stored(type_: Type) -> Type:

@@ -17,7 +17,7 @@ _MAX_INDENT_CHARS = 36
 def waterfall(spans: Sequence[Span]) -> RenderableType:
     """The spans as a tree, each with its type, its duration, a bar for when it ran, and its error.
 
-    >>> rich.print(waterfall(read_traces("warehouse", [trace_id])[trace_id]))
+    >>> rich.print(waterfall(read_traces("warehouse", [trace_id])[trace_id]))  # doctest: +SKIP
     """
     table = Table(
         Column("Span", ratio=3, no_wrap=True),

@@ -23,9 +23,7 @@ def expose_duckdb(
     That is the destination's own, unless DuckDB cannot give out the catalog name: then it is
     `<catalog>_traces`, with a warning.
 
-    >>> expose_duckdb(con, "warehouse", Destination.parse("main.agents.support"))
-    'main.agents'
-    >>> con.sql("SELECT attributes['mlflow.spanType']::string FROM main.agents.support_otel_spans")
+    A query then reads an attribute as `attributes['mlflow.spanType']::string`.
     """
     folders = Folders.of(warehouse, destination)
     open_tables(folders)

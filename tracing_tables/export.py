@@ -51,7 +51,7 @@ class OtlpExporter:
     `close` waits for at most `drain_seconds`.
 
     >>> exporter = OtlpExporter("http://127.0.0.1:5000/v1/traces", lambda: {"x-mlflow-experiment-id": "0"})
-    >>> writer = TraceWriter("warehouse", destination, exporter, on_export_error=print)
+    >>> writer = TraceWriter("warehouse", destination, exporter, on_export_error=print)  # doctest: +SKIP
     """
 
     def __init__(

@@ -15,7 +15,9 @@ def spans_from_mlflow(trace: Any, trace_id: str, parent_span_id: str) -> list[Sp
 
     Spans get new ids, since an agent may return the same ones twice. Whatever cannot be read is left out.
 
-    >>> spans_from_mlflow(reply["databricks_output"]["trace"], attempt.trace_id, attempt.span_id)
+    >>> trace = {"data": {"spans": [{"name": "search", "start_time": 1}, {"name": "no start"}]}}
+    >>> [span.name for span in spans_from_mlflow(trace, "ab" * 16, new_span_id())]
+    ['search']
     """
     spans: list[Span] = []
     # Their ids are only compared with each other, so base64 and hex both serve as they are.

@@ -22,11 +22,7 @@ _COLUMNS = [
 def read_traces(
     warehouse: Warehouse, trace_ids: Iterable[str], destination: Destination | None = None
 ) -> dict[str, list[Span]]:
-    """The spans of each trace in order of start, from one destination or all. An unknown id has no entry.
-
-    >>> [span.name for span in read_traces("warehouse", [trace_id])[trace_id]]
-    ['bot', 'POST']
-    """
+    """The spans of each trace in order of start, from one destination or all. An unknown id has no entry."""
     import pyarrow as pa
     import pyarrow.dataset as ds
 

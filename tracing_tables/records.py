@@ -34,7 +34,7 @@ def new_span_id() -> str:
 class Event:
     """A moment within a span.
 
-    >>> Event("first_token", time.time_ns(), {"index": 0})
+    >>> event = Event("first_token", time.time_ns(), {"index": 0})
     """
 
     name: str
@@ -46,7 +46,7 @@ class Event:
 class Span:
     """A timed step of a trace. An `error` gives it the error status and an `exception` event.
 
-    >>> Span(new_trace_id(), new_span_id(), None, "ask", start, end, {"mlflow.spanType": "AGENT"})
+    >>> span = Span(new_trace_id(), new_span_id(), None, "ask", 0, 5000, {"mlflow.spanType": "AGENT"})
     """
 
     trace_id: str
@@ -77,7 +77,7 @@ class Span:
 class Log:
     """A line in the logs table.
 
-    >>> Log(trace_id, span_id, time.time_ns(), "retry", "WARN", "HTTP 503", {"attempt": 2})
+    >>> log = Log(new_trace_id(), None, time.time_ns(), "retry", "WARN", "HTTP 503", {"attempt": 2})
     """
 
     trace_id: str | None
@@ -93,7 +93,7 @@ class Log:
 class Metric:
     """How much a counter grew between `start_ns` and `time_ns`.
 
-    >>> Metric("calls", "{call}", 200, start, time.time_ns(), {"endpoint": "bot"})
+    >>> metric = Metric("calls", "{call}", 200, 0, time.time_ns(), {"endpoint": "bot"})
     """
 
     name: str
@@ -112,7 +112,7 @@ class Annotation:
     supersedes that of the same name, and a FEEDBACK or EXPECTATION stands beside the earlier ones.
     `comment` is a score's rationale, and `error` says why a FEEDBACK has no value.
 
-    >>> Annotation(trace_id, "FEEDBACK", "correct", True, annotation_id=f"{trace_id}-correct")
+    >>> score = Annotation(new_trace_id(), "FEEDBACK", "correct", True, annotation_id="row-7-correct")
     """
 
     trace_id: str

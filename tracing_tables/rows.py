@@ -5,15 +5,11 @@ from functools import cache
 from pathlib import Path
 
 from tracing_tables import schema
-from tracing_tables.dialects import DUCKDB, stored
+from tracing_tables.dialects import DUCKDB, null, stored
 from tracing_tables.records import SERVICE_NAME
-from tracing_tables.schema import BIGINT, DOUBLE, STRING, Columns
+from tracing_tables.schema import BIGINT, DOUBLE, STRING, Columns, all_of
 
 _JSON = "JSON"
-
-
-def _strings(names: str) -> Columns:
-    return dict.fromkeys(names.split(), STRING)
 
 
 def _timestamp(nanoseconds: str) -> str:
@@ -42,15 +38,15 @@ def _copied(names: str) -> dict[str, str]:
 
 # The fields of each table's record class.
 _FIELDS: dict[str, Columns] = {
-    schema.SPANS: _strings("trace_id span_id parent_span_id name kind error")
+    schema.SPANS: all_of(STRING, "trace_id span_id parent_span_id name kind error")
     | {"start_ns": BIGINT, "end_ns": BIGINT, "attributes": _JSON}
     | {"events": [{"name": STRING, "time_ns": BIGINT, "attributes": _JSON}]},
-    schema.LOGS: _strings("trace_id span_id event_name severity")
+    schema.LOGS: all_of(STRING, "trace_id span_id event_name severity")
     | {"time_ns": BIGINT, "body": _JSON, "attributes": _JSON},
-    schema.METRICS: _strings("name unit")
+    schema.METRICS: all_of(STRING, "name unit")
     | {"value": DOUBLE, "start_ns": BIGINT, "time_ns": BIGINT, "attributes": _JSON},
-    schema.ANNOTATIONS: _strings("trace_id span_id annotation_id annotation_type name comment")
-    | _strings("error error_code source_id source_type")
+    schema.ANNOTATIONS: all_of(STRING, "trace_id span_id annotation_id annotation_type name comment")
+    | all_of(STRING, "error error_code source_id source_type")
     | {"value": _JSON, "metadata": _JSON, "time_ns": BIGINT},
 }
 
@@ -122,7 +118,7 @@ def rows_of(segment: Path) -> str:
 
 
 def no_rows(table: str) -> str:
-    return f"SELECT unnest({DUCKDB.null(stored(schema.STORED_TABLES[table]))}) LIMIT 0"
+    return f"SELECT unnest({null(DUCKDB, stored(schema.STORED_TABLES[table]))}) LIMIT 0"
 
 
 @cache

@@ -14,7 +14,8 @@ DATE, TIMESTAMP, VARIANT, STRING_MAP = "DATE", "TIMESTAMP", "VARIANT", "MAP<STRI
 MILLISECONDS = "DECIMAL(30,9)"
 
 
-def _all(type_: Type, names: str) -> Columns:
+def all_of(type_: Type, names: str) -> Columns:
+    """Columns of one type, from their names with spaces between them."""
     return dict.fromkeys(names.split(), type_)
 
 
@@ -27,24 +28,24 @@ _ORIGIN: Columns = {
 }
 
 SPAN: Columns = {
-    **_all(STRING, "trace_id span_id trace_state parent_span_id"),
+    **all_of(STRING, "trace_id span_id trace_state parent_span_id"),
     "flags": INT,
-    **_all(STRING, "name kind"),
-    **_all(BIGINT, "start_time_unix_nano end_time_unix_nano"),
+    **all_of(STRING, "name kind"),
+    **all_of(BIGINT, "start_time_unix_nano end_time_unix_nano"),
     **_ATTRIBUTES,
     "events": [{"time_unix_nano": BIGINT, "name": STRING, **_ATTRIBUTES}],
     "dropped_events_count": INT,
-    "links": [{**_all(STRING, "trace_id span_id trace_state"), **_ATTRIBUTES, "flags": INT}],
+    "links": [{**all_of(STRING, "trace_id span_id trace_state"), **_ATTRIBUTES, "flags": INT}],
     "dropped_links_count": INT,
-    "status": _all(STRING, "message code"),
+    "status": all_of(STRING, "message code"),
     **_ORIGIN,
     "span_schema_url": STRING,
 }
 
 _LOG: Columns = {
-    **_all(STRING, "event_name trace_id span_id"),
-    **_all(BIGINT, "time_unix_nano observed_time_unix_nano"),
-    **_all(STRING, "severity_number severity_text"),
+    **all_of(STRING, "event_name trace_id span_id"),
+    **all_of(BIGINT, "time_unix_nano observed_time_unix_nano"),
+    **all_of(STRING, "severity_number severity_text"),
     "body": VARIANT,
     **_ATTRIBUTES,
     "flags": INT,
@@ -56,15 +57,15 @@ _EXEMPLARS: Type = [
     {
         "time_unix_nano": BIGINT,
         "value": DOUBLE,
-        **_all(STRING, "span_id trace_id"),
+        **all_of(STRING, "span_id trace_id"),
         "filtered_attributes": VARIANT,
     }
 ]
 _POINT: Columns = {"exemplars": _EXEMPLARS, "attributes": VARIANT, "flags": INT}
 _TOTALS: Columns = {"count": BIGINT, "sum": DOUBLE}
 _METRIC: Columns = {
-    **_all(BIGINT, "start_time_unix_nano time_unix_nano"),
-    **_all(STRING, "name description unit metric_type"),
+    **all_of(BIGINT, "start_time_unix_nano time_unix_nano"),
+    **all_of(STRING, "name description unit metric_type"),
     "gauge": {"value": DOUBLE, **_POINT},
     "sum": {"value": DOUBLE, **_POINT, "aggregation_temporality": STRING, "is_monotonic": BOOLEAN},
     "histogram": {
@@ -72,7 +73,7 @@ _METRIC: Columns = {
         "bucket_counts": [BIGINT],
         "explicit_bounds": [DOUBLE],
         **_POINT,
-        **_all(DOUBLE, "min max"),
+        **all_of(DOUBLE, "min max"),
         "aggregation_temporality": STRING,
     },
     "exponential_histogram": {
@@ -80,15 +81,15 @@ _METRIC: Columns = {
         **_TOTALS,
         "scale": INT,
         "zero_count": BIGINT,
-        **_all({"offset": INT, "bucket_counts": [BIGINT]}, "positive_bucket negative_bucket"),
+        **all_of({"offset": INT, "bucket_counts": [BIGINT]}, "positive_bucket negative_bucket"),
         "flags": INT,
         "exemplars": _EXEMPLARS,
-        **_all(DOUBLE, "min max zero_threshold"),
+        **all_of(DOUBLE, "min max zero_threshold"),
         "aggregation_temporality": STRING,
     },
     "summary": {
         **_TOTALS,
-        "quantile_values": [_all(DOUBLE, "quantile value")],
+        "quantile_values": [all_of(DOUBLE, "quantile value")],
         "attributes": VARIANT,
         "flags": INT,
     },
@@ -98,7 +99,7 @@ _METRIC: Columns = {
 }
 
 _ANNOTATION: Columns = {
-    **_all(STRING, "annotation_id target_type target_id annotation_type name"),
+    **all_of(STRING, "annotation_id target_type target_id annotation_type name"),
     "value": VARIANT,
     "comment": STRING,
     "metadata": VARIANT,
@@ -120,31 +121,31 @@ TABLES: dict[str, Columns] = {
 # Two annotations can share a microsecond, so the files keep a finer time to tell which is the newer.
 STORED_TABLES: dict[str, Columns] = TABLES | {ANNOTATIONS: _ANNOTATION | {"updated_unix_nano": BIGINT}}
 
-SERIALIZED_VALUE = _all(STRING, "serialization_format value stack_trace")
+SERIALIZED_VALUE = all_of(STRING, "serialization_format value stack_trace")
 ASSESSMENT: Columns = {
-    **_all(STRING, "assessment_id trace_id assessment_name"),
-    "source": _all(STRING, "source_id source_type"),
-    **_all(TIMESTAMP, "create_time last_update_time"),
+    **all_of(STRING, "assessment_id trace_id assessment_name"),
+    "source": all_of(STRING, "source_id source_type"),
+    **all_of(TIMESTAMP, "create_time last_update_time"),
     "expectation": {"value": STRING, "serialized_value": SERIALIZED_VALUE},
-    "feedback": {"value": STRING, "error": _all(STRING, "error_code error_message stack_trace")},
+    "feedback": {"value": STRING, "error": all_of(STRING, "error_code error_message stack_trace")},
     "rationale": STRING,
     "metadata": STRING_MAP,
-    **_all(STRING, "span_id overrides valid"),
+    **all_of(STRING, "span_id overrides valid"),
 }
 
 TRACE_METADATA: Columns = {
-    **_all(STRING, "trace_id client_request_id"),
+    **all_of(STRING, "trace_id client_request_id"),
     "tags": STRING_MAP,
     "trace_metadata": VARIANT,
     "assessments": [ASSESSMENT],
 }
 
 TRACE_UNIFIED: Columns = {
-    **_all(STRING, "trace_id client_request_id"),
+    **all_of(STRING, "trace_id client_request_id"),
     "request_time": TIMESTAMP,
     "state": STRING,
     "execution_duration_ms": MILLISECONDS,
-    **_all(STRING, "request response"),
+    **all_of(STRING, "request response"),
     "trace_metadata": VARIANT,
     "tags": STRING_MAP,
     "spans": [SPAN],

@@ -27,9 +27,7 @@ def expose_spark(
     That is the destination's own, unless we cannot add a catalog of that name: then it is
     `spark_catalog.<schema>`, with a warning. Exposing again points the names at the new warehouse.
 
-    >>> expose_spark(spark, "warehouse", Destination.parse("main.agents.support"))
-    'main.agents'
-    >>> spark.sql("SELECT attributes:['mlflow.spanType']::string FROM main.agents.support_otel_spans")
+    A query then reads an attribute as `attributes:['mlflow.spanType']::string`.
     """
     folders = Folders.of(warehouse, destination)
     open_tables(folders)
@@ -61,8 +59,8 @@ def _add_catalog(spark: "SparkSession", name: str) -> str | None:
     current = spark.conf.get(setting, None)
     if current == _CATALOG_CLASS:
         return None
-    # A catalog would hide a schema of the same name.
-    if current or name in ("system", "session", "builtin") or _schema_exists(spark, name):
+    hidden_schema = f"{_SESSION_CATALOG}.{SPARK.name(name)}"  # a catalog hides a schema of the same name
+    if current or name in ("system", "session", "builtin") or spark.catalog.databaseExists(hidden_schema):
         return f"the name {name!r} is in use"
     try:
         spark.sql(f"ADD JAR '{_catalog_jar(spark).as_uri()}'")
@@ -72,10 +70,6 @@ def _add_catalog(spark: "SparkSession", name: str) -> str | None:
         spark.conf.unset(setting)
         return f"our catalog class does not load in Spark {spark.version}"
     return None
-
-
-def _schema_exists(spark: "SparkSession", name: str) -> bool:
-    return spark.catalog.databaseExists(f"{_SESSION_CATALOG}.{SPARK.name(name)}")
 
 
 def _catalog_jar(spark: "SparkSession") -> Path:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tracing_tables import schema
-from tracing_tables.dialects import Dialect, stored
+from tracing_tables.dialects import Dialect, null, stored
 from tracing_tables.folders import Folders
 from tracing_tables.schema import BIGINT, DOUBLE, INT, STRING, Columns, Type
 
@@ -84,7 +84,7 @@ def _assessment(sql: Dialect) -> str:
     def when(condition: str, **fields: str) -> str:
         return f"CASE WHEN {condition} THEN {sql.struct(fields)} END"
 
-    no_text, value = sql.null(STRING), sql.text("value")
+    no_text, value = null(sql, STRING), sql.text("value")
     error = when(
         f"{noted('error_message')} IS NOT NULL",
         error_code=noted("error_code"),
@@ -102,7 +102,7 @@ def _assessment(sql: Dialect) -> str:
             "expectation": when(
                 "annotation_type = 'EXPECTATION'",
                 value=value,
-                serialized_value=sql.null(schema.SERIALIZED_VALUE),
+                serialized_value=null(sql, schema.SERIALIZED_VALUE),
             ),
             "feedback": when("annotation_type = 'FEEDBACK'", value=value, error=error),
             "rationale": "comment",

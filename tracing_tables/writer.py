@@ -31,9 +31,6 @@ class TraceWriter:
 
     Spans also go to `exporter`, which is closed with the writer. `on_export_error` gets a message for the
     user when some did not arrive, and may be called from any thread.
-
-    >>> with TraceWriter("warehouse", Destination.parse("main.agents.support")) as writer:
-    ...     writer.append([Span(new_trace_id(), new_span_id(), None, "ask", start, end, {})])
     """
 
     def __init__(

@@ -3,7 +3,6 @@
 import math
 import os
 import sys
-import tomllib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -84,12 +83,9 @@ def evaluate(
 
 
 def _read_variants(path: Path) -> list[dict[str, Any]]:
-    from aiquery.settings import read_text
+    from aiquery.settings import read_toml
 
-    try:
-        tables = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise SetupError(f"{path} is not valid TOML: {error}.") from None
+    tables = read_toml(path)
     if not all(isinstance(table, dict) for table in tables.values()):
         raise SetupError(
             f'{path} needs a table for each variant, such as [terse] with endpoint = "bot" under it.'

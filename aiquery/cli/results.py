@@ -1,4 +1,7 @@
-"""Prints and writes a query's result. Each reads the result exactly once, since reading makes the calls."""
+"""Prints and writes a query's result. Each reads the result exactly once, since reading makes the calls.
+
+DuckDB writes every format, for Spark's results too.
+"""
 
 import os
 import re
@@ -7,7 +10,6 @@ import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import duckdb
 import pyarrow as pa
@@ -35,15 +37,8 @@ _CONTROL_CHARACTERS = {
 }
 
 
-def as_relation(result: Any) -> duckdb.DuckDBPyRelation | None:
-    """DuckDB writes every format, for Spark too. None for a statement without a result."""
-    if result is None or isinstance(result, duckdb.DuckDBPyRelation):
-        return result
-    return duckdb.connect().from_arrow(result.toArrow()) if result.columns else None
-
-
 def check_writable(path: Path) -> None:
-    """Before any call is paid for."""
+    """Refuse a bad path now, before any call is paid for."""
     if path.suffix.lower() not in _COPY_OPTIONS:
         raise SetupError(f"Cannot tell the format of {path}. End its name in .parquet, .csv or .jsonl.")
     check_folder(path)
@@ -57,7 +52,7 @@ def check_folder(path: Path) -> None:
 
 
 def write(relation: duckdb.DuckDBPyRelation | None, path: Path) -> None:
-    """The file appears whole, or stays as it was."""
+    """Write the rows. If that fails, an earlier file at `path` is left as it was."""
     if relation is None:
         raise SetupError(f"The last statement has no result to write to {path}. End with a SELECT.")
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".aiquery-") as folder:

@@ -41,7 +41,7 @@ def registered(
     overrides |= {} if trace is None else {"trace_destination": trace}
     load_settings(config, overrides)  # a mistake shows before an engine starts
     with contextlib.ExitStack() as stack:
-        connection = stack.enter_context(_spark() if engine == "spark" else _duckdb())
+        connection = stack.enter_context(_CONNECT[engine]())
         ai = stack.enter_context(register(connection, config=config, **overrides))
         named = None if run is None else stack.enter_context(ai.run(run, retry_unknown=retry_unknown))
         try:
@@ -85,6 +85,9 @@ def _spark() -> Any:
     for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger", "py4j", "py4j.clientserver"):
         logging.getLogger(name).disabled = True
     return spark
+
+
+_CONNECT = {"duckdb": _duckdb, "spark": _spark}
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """`aiquery sql`."""
 
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -11,14 +10,6 @@ from aiquery.errors import BudgetError, SetupError, own_error
 
 if TYPE_CHECKING:
     from aiquery.registration import Registration
-
-# What a preview may execute, since it lasts only as long as the command. Its DuckDB database is in memory.
-_SETS_UP = {
-    "duckdb": re.compile(
-        r"(SET|USE|LOAD|INSERT|CREATE( OR REPLACE)?( TEMP\w*)? (TABLE|VIEW|MACRO|FUNCTION)) "
-    ),
-    "spark": re.compile(r"(USE|SET(?! VAR)|CREATE( OR REPLACE)? TEMP\w* (VIEW|FUNCTION)) "),
-}
 
 
 def sql(
@@ -61,7 +52,7 @@ def sql(
         results.check_writable(output)
     with registered(engine, config, run, trace, retry_unknown) as ai:
         for number, statement in enumerate(statements, 1):
-            relation = results.as_relation(ai.sql(statement))
+            relation = ai.engine.to_duckdb(ai.sql(statement))
             if output and number == len(statements):
                 results.write(relation, output)
             elif relation is not None:
@@ -74,12 +65,13 @@ def preview(
     """Earlier statements are executed only where they make no call and leave nothing behind."""
     from aiquery.runtime.journal import FILE_NAME
     from aiquery.settings import load_settings
+    from aiquery.udfs import DIALECTS
 
     run = run if (load_settings(config, {}).state_dir / FILE_NAME).exists() else None
-    no_calls: dict[str, Any] = {"max_calls": 0} if engine == "duckdb" else {}
+    no_calls: dict[str, Any] = {"max_calls": 0} if DIALECTS[engine].set_up_may_call else {}
     with registered(engine, config, run, **no_calls) as ai:
         for number, statement in enumerate(statements, 1):
-            if number < len(statements) and _only_sets_up(ai, statement, engine):
+            if number < len(statements) and _only_sets_up(ai, statement):
                 try:
                     ai.connection.sql(statement)
                     continue
@@ -92,14 +84,15 @@ def preview(
                 print(f"{'-- ' if explain else ''}{ai.estimate(statement)}")
 
 
-def _only_sets_up(ai: "Registration", statement: str, engine: str) -> bool:
+def _only_sets_up(ai: "Registration", statement: str) -> bool:
+    """Whether a preview may execute this statement, for the sake of those after it."""
     import sqlglot
 
     try:
-        words = [token.text.upper() for token in sqlglot.tokenize(statement, engine)]
+        words = [token.text.upper() for token in sqlglot.tokenize(statement, ai.engine.name)]
     except sqlglot.TokenError:
         return False
-    if not _SETS_UP[engine].match(" ".join(words)):
+    if not ai.engine.dialect.sets_up.match(" ".join(words)):
         return False
     calls = ai.estimate(statement).calls
     if calls is not None:

@@ -68,7 +68,6 @@ class _Parser:
         self._tokens.append(Token(TokenType.SEMICOLON, "", start=len(ddl)))
         self._words = [None if token.token_type in _QUOTED else token.text.upper() for token in self._tokens]
         self._at = 0
-        self._heights: dict[ResultType, int] = {}
 
     def parse(self) -> ResultType:
         type_ = self._struct(1) if self._is_field_list() else self._type(0)
@@ -124,24 +123,19 @@ class _Parser:
         self._expect(closing)
         return result
 
-    def _limit(self, depth: int) -> None:
+    def _check_depth(self, depth: int) -> None:
         if depth > self._max_nesting:
             self._fail(
                 f"it is nested more than {self._max_nesting} deep; flatten it or raise max_type_nesting"
             )
 
-    def _holding(self, type_: ResultType, *children: ResultType) -> ResultType:
-        """Notes a type's height, since `[]` after it pushes all that it holds one level down."""
-        self._heights[type_] = 1 + max(self._heights.get(child, 0) for child in children)
-        return type_
-
     def _type(self, depth: int) -> ResultType:
-        self._limit(depth)
+        self._check_depth(depth)
         type_ = self._base_type(depth)
         while self._take("["):
             length = None if self._words[self._at] == "]" else self._number("a length", 1, 100_000)
-            type_ = self._holding(ArrayType(type_, length), type_)
-            self._limit(depth + self._heights[type_])
+            type_ = ArrayType(type_, length)
+            self._check_depth(depth + type_.nesting)  # `[]` pushes all that the type holds one level down
             self._expect("]")
         return type_
 
@@ -149,8 +143,7 @@ class _Parser:
         if self._take("STRUCT"):
             return self._bracketed(lambda: self._struct(depth + 1))
         if self._take("ARRAY") or self._take("LIST"):
-            element = self._bracketed(lambda: self._type(depth + 1))
-            return self._holding(ArrayType(element), element)
+            return ArrayType(self._bracketed(lambda: self._type(depth + 1)))
         if self._take("MAP"):
             return self._bracketed(lambda: self._map(depth + 1))
         if self._take("ENUM"):
@@ -177,13 +170,11 @@ class _Parser:
         if not isinstance(key, _MAP_KEYS):
             self._fail("a map's key must be a string, ENUM, integer, boolean, date or timestamp", start)
         self._expect(",")
-        item = self._type(depth)
-        return self._holding(MapType(key, item), item)
+        return MapType(key, self._type(depth))
 
     def _struct(self, depth: int) -> ResultType:
         seen: set[str] = set()
-        members = self._list(lambda: self._field(depth, seen))
-        return self._holding(StructType(members), *(member.type for member in members))
+        return StructType(self._list(lambda: self._field(depth, seen)))
 
     def _field(self, depth: int, seen: set[str]) -> Field:
         name = self._text(

@@ -16,6 +16,7 @@ class ArrayType(ResultType):
         self.ddl = f"ARRAY<{element.ddl}>" if length is None else f"{element.ddl}[{length}]"
         self.arrow = pa.list_(element.arrow)
         self.needs_conversion = element.needs_conversion
+        self.nesting = element.nesting + 1
 
     def schema(self) -> dict[str, Any]:
         bounds = {} if self._length is None else {"minItems": self._length, "maxItems": self._length}
@@ -44,6 +45,7 @@ class MapType(ResultType):
         self.ddl = f"MAP<{key.ddl}, {item.ddl}>"
         self.arrow = pa.map_(key.arrow, item.arrow)
         self.needs_conversion = not key.is_text or item.needs_conversion
+        self.nesting = item.nesting + 1
 
     def schema(self) -> dict[str, Any]:
         keys = {} if self._key.is_text else {"description": f"Each key is a value of type {self._key.ddl}"}
@@ -114,6 +116,7 @@ class StructType(ResultType):
         # NOT NULL is ours to enforce: in Arrow, the fields of a failed row's struct are null too.
         self.arrow = pa.struct([(member.name, member.type.arrow) for member in members])
         self.needs_conversion = any(member.type.needs_conversion for member in members)
+        self.nesting = max(member.type.nesting for member in members) + 1
 
     def schema(self) -> dict[str, Any]:
         return object_schema({member.name: member.schema() for member in self._members})

@@ -1,11 +1,9 @@
 """Databricks' `responseFormat`: what to ask for, and the JSON text that comes of it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import orjson
 
@@ -15,9 +13,6 @@ from aiquery.datatypes.result_type import WRAPPER_KEY, ResultType
 from aiquery.datatypes.scalars import STRING
 from aiquery.errors import RowError, SetupError
 from aiquery.jsontext import to_json
-
-if TYPE_CHECKING:
-    from aiquery.datatypes.user_schema import UserSchema
 
 
 @dataclass(frozen=True)
@@ -52,7 +47,7 @@ def parse_response_format(text: str, max_nesting: int = 32) -> ResponseFormat:
             from aiquery.datatypes.user_schema import UserSchema  # jsonschema is slow to import
 
             wire = _wire({"name": "result", "strict": False, **envelope})
-            return ResponseFormat(wire, partial(_read_to_schema, UserSchema(schema, max_nesting)))
+            return ResponseFormat(wire, partial(_read_to_schema, UserSchema(schema, max_nesting).check))
     raise SetupError(
         'responseFormat must be DDL, {"type": "text"}, {"type": "json_object"} or '
         f'{{"type": "json_schema", "json_schema": {{"schema": {{...}}}}}}; got {preview(text)}.'
@@ -64,6 +59,7 @@ def _wire(envelope: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_type(type_: ResultType) -> ResponseFormat:
+    """As on Databricks, `STRUCT<name: STRUCT<...>>` stands for the inner struct."""
     wrapper_key = WRAPPER_KEY
     if type_.fields and len(type_.fields) == 1:
         [(name, inner)] = type_.fields.items()
@@ -92,7 +88,7 @@ def _read_object(text: str) -> str:
     return body
 
 
-def _read_to_schema(schema: UserSchema, text: str) -> str:
+def _read_to_schema(check: Callable[[Any], None], text: str) -> str:
     body, value = _strict_json(text)
-    schema.check(value)
+    check(value)
     return body

@@ -11,6 +11,7 @@ import pyarrow as pa
 from aiquery.datatypes.answer_text import NOT_JSON, find_answer, preview
 from aiquery.errors import RowError
 
+# Structured output has to be an object, so any other type is asked for as this member of one.
 WRAPPER_KEY = "value"
 
 # OpenAI refuses a strict schema beyond these.
@@ -24,10 +25,6 @@ class Mismatch(Exception):
     def __init__(self, expected: str, got: object) -> None:
         self.problem = f"expected {expected}, got {preview(got)}"
         self.path = ""
-
-    def row_error(self) -> RowError:
-        place = f" at {self.path.removeprefix('.')}" if self.path else ""
-        return RowError(f"The answer does not fit its type{place}: {self.problem}")
 
 
 class ResultType(ABC):
@@ -46,6 +43,8 @@ class ResultType(ABC):
     arrow: pa.DataType
     ddl: str
     """One spelling of the type, which `parse_type` reads back."""
+    nesting = 0
+    """How many levels of arrays, maps and structs it has."""
     is_text = False
     """True for plain STRING, for which a model needs no schema."""
     fields: dict[str, ResultType] | None = None
@@ -77,7 +76,8 @@ class ResultType(ABC):
         try:
             return self.canonical(value)
         except Mismatch as mismatch:
-            raise mismatch.row_error() from None
+            place = f" at {mismatch.path.removeprefix('.')}" if mismatch.path else ""
+            raise RowError(f"The answer does not fit its type{place}: {mismatch.problem}") from None
 
     def read(self, text: str) -> Any:
         """The canonical value in a model's answer, or a RowError. Plain STRING is the text itself."""
@@ -101,6 +101,7 @@ class ResultType(ABC):
         return False
 
     def _read_bare(self, body: str, text: str) -> Any:
+        """An answer that is not JSON, such as `**Yes.**`."""
         for candidate in (body, body.removesuffix(".").strip("*`'\"").removesuffix(".")):
             try:
                 if candidate:

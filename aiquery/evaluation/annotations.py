@@ -8,26 +8,26 @@ import pyarrow as pa
 
 from aiquery.evaluation.cases import counter, values
 from aiquery.evaluation.engine_scorers import Judge
+from aiquery.evaluation.runner import Runner
 from aiquery.evaluation.scorer import Scorer
 from aiquery.evaluation.scoring import note_column
-from aiquery.evaluation.session import Session
 from tracing_tables import Annotation
 
 
-def annotate(session: Session, rows: pa.Table, scorers: Mapping[str, Scorer]) -> None:
-    tracer = session.ai.runtime.tracer
+def annotate(runner: Runner, rows: pa.Table, scorers: Mapping[str, Scorer]) -> None:
+    tracer = runner.runtime.tracer
     if tracer.writer is None:
         return
     with counter() as count:
-        for batch in session.store.batches(rows):
+        for batch in runner.spill.batches(rows):
             traced = batch.filter(batch["trace_id"].is_valid())
-            content = session.ai.settings.trace_content
+            content = runner.runtime.settings.trace_content
             tracer.writer.append(_annotations(traced, _call_ids(traced, count), scorers, content))
     tracer.flush()
 
 
 def _call_ids(rows: pa.RecordBatch, count: Callable[[list[str]], list[int]]) -> list[str]:
-    """Calls may share a caller's trace, and without a key, their rowKey too."""
+    """A stable id for each call. Two with the same trace and rowKey are told apart by their order."""
     calls = list(map(operator.add, values(rows["trace_id"]), values(rows["row_key"])))
     return [_digest(f"{call}{earlier or ''}") for call, earlier in zip(calls, count(calls), strict=True)]
 
@@ -35,7 +35,7 @@ def _call_ids(rows: pa.RecordBatch, count: Callable[[list[str]], list[int]]) -> 
 def _annotations(
     rows: pa.RecordBatch, calls: list[str], scorers: Mapping[str, Scorer], content: bool
 ) -> Iterator[Annotation]:
-    """An id follows from the call and the name, so scoring again supersedes."""
+    """An annotation's id depends only on its call and its name, so scoring again replaces it."""
     traces, errors = values(rows["trace_id"]), values(rows["errorMessage"])
     row_keys = values(rows["row_key"])
     metadata = [

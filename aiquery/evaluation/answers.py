@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from aiquery.datatypes.reasoning import without_reasoning
 from aiquery.evaluation.cases import Cases, nan_as_null, texts, values
-from aiquery.evaluation.session import Session
+from aiquery.evaluation.runner import Runner
 from aiquery.evaluation.variants import Variant
 from aiquery.functions.results import Invocation
 from aiquery.jsontext import to_json
@@ -22,21 +22,22 @@ OWN_COLUMNS = {name.lower() for name in ("key", "request", "expected", *_LABELS.
 
 
 class Answers:
-    """Everything is checked here, and only `fetch` calls."""
+    """Making one checks the variants against the data. No call is sent until `fetch`."""
 
-    def __init__(self, session: Session, cases: Cases, variants: Mapping[str, Variant], repeats: int) -> None:
-        self._session = session
+    def __init__(self, runner: Runner, cases: Cases, variants: Mapping[str, Variant], repeats: int) -> None:
+        self._runner = runner
         self._cases = cases
         self._variants = variants
         self._repeats = repeats
         self._data = pa.concat_tables([cases.table] * repeats)
-        self._labels = {name: session.store.table(_LABELS, self._labelled(name)) for name in variants}
-        self._alike: defaultdict[object, list[str]] = defaultdict(list)
-        no_rows = next(session.store.batches(cases.table))[:0]
+        self._labels = {name: runner.spill.table(_LABELS, self._labelled(name)) for name in variants}
+        # Variants with the same constants and argument types share a statement.
+        self._groups: defaultdict[object, list[str]] = defaultdict(list)
+        no_rows = next(runner.spill.batches(cases.table))[:0]
         for name, variant in variants.items():
             if variant.response is None:
                 columns = variant.arguments(no_rows, cases.request, self._labels[name]["row_key"][:0])
-                self._alike[tuple(variant.constants.items()), columns.schema].append(name)
+                self._groups[tuple(variant.constants.items()), columns.schema].append(name)
             else:
                 cases.column(variant.response, "response")
 
@@ -45,40 +46,42 @@ class Answers:
         return self._rows(next(iter(self._variants)), _OUTCOME.empty_table())
 
     def fetch(self) -> pa.Table:
-        store = self._session.store
+        spill = self._runner.spill
         outcomes: dict[str, pa.Table] = {}
-        for names in self._alike.values():
-            tables = store.tables(_OUTCOME, len(names), self._taking_turns(names))
+        for names in self._groups.values():
+            tables = spill.tables(_OUTCOME, len(names), self._outcomes_of(names))
             outcomes |= dict(zip(names, tables, strict=True))
         for name, variant in self._variants.items():
             if variant.response is not None:
-                answers = store.batches(self._cases.column(variant.response, "response"))
+                answers = spill.batches(self._cases.column(variant.response, "response"))
                 outcomes[name] = pa.concat_tables(
-                    [store.table(_OUTCOME, map(_stored, answers))] * self._repeats
+                    [spill.table(_OUTCOME, map(_stored_outcomes, answers))] * self._repeats
                 )
         return pa.concat_tables(self._rows(name, outcomes[name]) for name in self._variants)
 
     def _labelled(self, name: str) -> Iterator[pa.RecordBatch]:
         for repeat in range(1, self._repeats + 1):
-            for batch in self._session.store.batches(self._cases.identities):
+            for batch in self._runner.spill.batches(self._cases.identities):
                 row_keys = [
                     to_json({"key": key, "variant": name, "repeat": repeat}) for key in values(batch[0])
                 ]
                 yield pa.record_batch([[name] * len(batch), [repeat] * len(batch), row_keys], _LABELS)
 
-    def _taking_turns(self, names: list[str]) -> Iterator[list[pa.RecordBatch]]:
-        """Row by row, so that the variants meet the same load, and a dead endpoint shows at once."""
+    def _outcomes_of(self, names: list[str]) -> Iterator[list[pa.RecordBatch]]:
+        """The variants take turns row by row, so that they meet the same load, and a dead endpoint shows at once."""
         variants = [self._variants[name] for name in names]
-        for results in self._session.call("ai_invoke", variants[0].constants, self._turns(names)):
-            called = _called(results)
+        for results in self._runner.call(
+            "ai_invoke", variants[0].constants, self._interleaved_arguments(names)
+        ):
+            called = _call_columns(results)
             yield [
                 self._with_costs(variant, called.take(np.arange(i, len(called), len(names))))
                 for i, variant in enumerate(variants)
             ]
 
-    def _turns(self, names: list[str]) -> Iterator[pa.RecordBatch]:
+    def _interleaved_arguments(self, names: list[str]) -> Iterator[pa.RecordBatch]:
         start = 0
-        for data in self._session.store.batches(self._data):
+        for data in self._runner.spill.batches(self._data):
             each = [
                 self._variants[name].arguments(
                     data, self._cases.request, self._labels[name]["row_key"].slice(start, len(data))
@@ -90,7 +93,7 @@ class Answers:
             start += len(data)
 
     def _with_costs(self, variant: Variant, calls: pa.RecordBatch) -> pa.RecordBatch:
-        target = self._session.ai.runtime.resolve(variant.endpoint or "")
+        target = self._runner.runtime.resolve(variant.endpoint or "")
         tokens = values(calls["input_tokens"]), values(calls["output_tokens"])
         costs = pa.array(map((target.loop_over or target).cost, *tokens), pa.float64())
         return calls.append_column("cost", costs)
@@ -121,7 +124,7 @@ class Answers:
         )
 
 
-def _called(results: pa.StructArray) -> pa.RecordBatch:
+def _call_columns(results: pa.StructArray) -> pa.RecordBatch:
     columns = dict(zip(results.type.names, results.flatten(), strict=True))
     columns["status"] = pc.fill_null(columns["status"], "failed")
     not_sent = "The request is NULL, so nothing was sent."
@@ -129,7 +132,7 @@ def _called(results: pa.StructArray) -> pa.RecordBatch:
     return pa.record_batch(columns).select(_CALL.names).cast(_CALL)
 
 
-def _stored(answers: pa.RecordBatch) -> pa.RecordBatch:
+def _stored_outcomes(answers: pa.RecordBatch) -> pa.RecordBatch:
     columns = {field.name: pa.nulls(len(answers), field.type) for field in _OUTCOME}
     stored = values(texts(answers[0]))
     columns["result"] = pa.array([text and without_reasoning(text) for text in stored], pa.string())

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from aiquery.errors import SetupError, excerpt
-from aiquery.evaluation.store import Store
+from aiquery.evaluation.spill import Spill
 from aiquery.jsontext import to_json
 from aiquery.runtime.numbers import NumberStore
 
@@ -20,8 +20,10 @@ _KEY_ADVICE = "Pass as `key` a column that tells every row apart."
 
 
 class Cases:
+    """The data, checked, with the names of its request, expected and key columns."""
+
     def __init__(
-        self, store: Store, table: pa.Table, request: str, expected: str | None, key: str | None
+        self, spill: Spill, table: pa.Table, request: str, expected: str | None, key: str | None
     ) -> None:
         names = table.column_names
         if twice := repeated([name.lower() for name in names]):
@@ -41,18 +43,18 @@ class Cases:
         self.key = chosen(key, "id", "key")
         self.keys = table.select([self.key]) if self.key else pa.table({"key": np.arange(1, len(table) + 1)})
         self.identities = (
-            _checked_keys(store, self.keys)
+            _checked_keys(spill, self.keys)
             if self.key
-            else store.table(_OCCURRENCE, _occurrences(store, table.select([self.request])))
+            else spill.table(_OCCURRENCE, _occurrences(spill, table.select([self.request])))
         )
-        """What a call's rowKey knows of its case. Unlike a row number, it survives a change of order."""
+        """For a call's rowKey: the key, or else a count among equal requests, so that the rows may be reordered."""
 
     def column(self, name: str, purpose: str) -> pa.Table:
         return self.table.select([column_name(self.table.column_names, name, purpose)])
 
 
 def _check_types(table: pa.Table) -> None:
-    """Scoring picks rows, and that must not fail once the calls are paid for."""
+    """Refuse now a type that Arrow cannot filter, or scoring would fail once the calls are paid for."""
     for name, column in zip(table.column_names, table[:1].columns, strict=True):
         try:
             column.take([0])
@@ -63,12 +65,12 @@ def _check_types(table: pa.Table) -> None:
             ) from None
 
 
-def _checked_keys(store: Store, keys: pa.Table) -> pa.Table:
+def _checked_keys(spill: Spill, keys: pa.Table) -> pa.Table:
     name = keys.column_names[0]
     if nulls := keys[0].null_count:
         raise SetupError(f"The key '{name}' is NULL in {nulls:,} of the rows. {_KEY_ADVICE}")
     with counter() as count:
-        for batch in store.batches(keys):
+        for batch in spill.batches(keys):
             listed = values(batch[0])
             for key, earlier in zip(listed, count(listed), strict=True):
                 if earlier:
@@ -77,9 +79,9 @@ def _checked_keys(store: Store, keys: pa.Table) -> pa.Table:
     return keys
 
 
-def _occurrences(store: Store, requests: pa.Table) -> Iterator[pa.RecordBatch]:
+def _occurrences(spill: Spill, requests: pa.Table) -> Iterator[pa.RecordBatch]:
     with counter() as count:
-        for batch in store.batches(requests):
+        for batch in spill.batches(requests):
             yield pa.record_batch([np.add(count(values(batch[0])), 1)], _OCCURRENCE)
 
 
@@ -89,11 +91,11 @@ def counter() -> Iterator[Callable[[Iterable[Any]], list[int]]]:
 
     def count(given: Iterable[Any]) -> list[int]:
         earlier = [seen.next(hashlib.sha256(to_json(value)).digest()) for value in given]
-        store.count_rows(len(earlier))
+        numbers.count_rows(len(earlier))
         return earlier
 
-    with contextlib.closing(NumberStore()) as store:
-        seen = store.table()
+    with contextlib.closing(NumberStore()) as numbers:
+        seen = numbers.table()
         yield count
 
 

@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from aiquery.evaluation import statistics
 from aiquery.evaluation.formats import interval, number
 from aiquery.evaluation.grid import Grid
 from aiquery.evaluation.pages import render
+from aiquery.evaluation.statistics import Scores, case_means, difference_of
 
 # Means of the same scores, added in another order, may differ by this.
 _ROUNDING = 1e-9
@@ -41,11 +41,11 @@ class Comparison:
     @cached_property
     def improved(self) -> pa.Table:
         """key, request, expected, score_a, score_b, and an answer or error of each. The largest change is first."""
-        return self._flipped(1)
+        return self._changed_cases(1)
 
     @cached_property
     def regressed(self) -> pa.Table:
-        return self._flipped(-1)
+        return self._changed_cases(-1)
 
     @property
     def verdict(self) -> str:
@@ -65,31 +65,31 @@ class Comparison:
 
     def _repr_html_(self) -> str:
         shown = [
-            ("Regressed", self.regressions, self._flipped(-1, _SHOWN).to_pylist()),
-            ("Improved", self.improvements, self._flipped(1, _SHOWN).to_pylist()),
+            ("Regressed", self.regressions, self._changed_cases(-1, _SHOWN).to_pylist()),
+            ("Improved", self.improvements, self._changed_cases(1, _SHOWN).to_pylist()),
         ]
         return render("comparison.html", comparison=self, shown=shown)
 
-    def _flipped(self, sign: int, most: int | None = None) -> pa.Table:
+    def _changed_cases(self, sign: int, most: int | None = None) -> pa.Table:
         grid, sizes = self._grid, sign * changes(self._grid, self.a, self.b, self.scorer)
         cases = np.flatnonzero(sizes > 0)
         cases = cases[np.argsort(-sizes[cases], kind="stable")][:most]
-        table = grid.store.take(grid.rows.select(["key", "request", "expected"])[: grid.cases], cases)
+        table = grid.spill.take(grid.rows.select(["key", "request", "expected"])[: grid.cases], cases)
         for side, variant, towards in ("a", self.a, -sign), ("b", self.b, sign):
             scores = grid.scores(variant, self.scorer)[:, cases]
             # Of several repeats, the one that shows the change.
             repeats = np.nanargmax(towards * scores, axis=0)
             calls = grid.of(variant).select(["result", "errorMessage", "trace_id"])
-            calls = grid.store.take(calls, repeats * grid.cases + cases)
-            table = table.append_column(f"score_{side}", pa.array(statistics.case_means(scores)))
+            calls = grid.spill.take(calls, repeats * grid.cases + cases)
+            table = table.append_column(f"score_{side}", pa.array(case_means(scores)))
             for name in calls.column_names:
                 table = table.append_column(f"{name}_{side}", calls[name])
         return table
 
 
-def changes(grid: Grid, a: str, b: str, scorer: str) -> statistics.Scores:
+def changes(grid: Grid, a: str, b: str, scorer: str) -> Scores:
     """Each case's score under b minus that under a."""
-    before, after = (statistics.case_means(grid.scores(variant, scorer)) for variant in (a, b))
+    before, after = (case_means(grid.scores(variant, scorer)) for variant in (a, b))
     return np.where(abs(after - before) < _ROUNDING, 0.0, after - before)
 
 
@@ -102,7 +102,7 @@ def compare(grid: Grid, a: str, b: str, scorer: str) -> Comparison:
         scorer,
         grid.cases - unpaired,
         unpaired,
-        *statistics.difference_of(differences, pass_or_fail),
+        *difference_of(differences, pass_or_fail),
         pass_or_fail,
         int((differences > 0).sum()),
         int((differences < 0).sum()),

@@ -8,8 +8,8 @@ from pydantic import Field
 
 from aiquery.errors import SetupError, excerpt, own_error
 from aiquery.evaluation.cases import text_of, texts, values
+from aiquery.evaluation.runner import Runner
 from aiquery.evaluation.scorer import ReferenceScorer, Score, Scorer, as_score
-from aiquery.evaluation.session import Session
 
 _CORRECT = "The response answers the request correctly, and agrees with the expected answer if there is one."
 _SCORE_TYPES = (pa.types.is_boolean, pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
@@ -25,9 +25,9 @@ class Sql(Scorer):
     kind, argument = "sql", "expression"
     expression: str
 
-    def check(self, session: Session, rows: pa.Table) -> None:
+    def check(self, runner: Runner, rows: pa.Table) -> None:
         try:
-            scores = session.select(rows, self.expression)
+            scores = runner.select(rows, self.expression)
         except Exception as error:
             cause = own_error(error) or excerpt(error, 400)
             raise SetupError(f"The SQL of the scorer '{self.name}' cannot run: {cause}") from None
@@ -36,8 +36,8 @@ class Sql(Scorer):
                 f"The SQL of the scorer '{self.name}' gives {scores.type}. Make it a boolean or a number."
             )
 
-    def score(self, session: Session, rows: pa.Table) -> Iterator[Score]:
-        for batch in session.store.batches(pa.table({"score": session.select(rows, self.expression)})):
+    def score(self, runner: Runner, rows: pa.Table) -> Iterator[Score]:
+        for batch in runner.spill.batches(pa.table({"score": runner.select(rows, self.expression)})):
             yield from map(as_score, values(batch["score"]))
 
 
@@ -53,17 +53,17 @@ class Similarity(ReferenceScorer):
     """By default the setting `default_embedding_endpoint`."""
     threshold: float | None = None
 
-    def check(self, session: Session, rows: pa.Table) -> None:
-        super().check(session, rows)
-        session.check("ai_similarity", {"endpoint": self.endpoint}, ["expr1", "expr2"])
+    def check(self, runner: Runner, rows: pa.Table) -> None:
+        super().check(runner, rows)
+        runner.check("ai_similarity", {"endpoint": self.endpoint}, ["expr1", "expr2"])
 
-    def score(self, session: Session, rows: pa.Table) -> Iterator[Score]:
+    def score(self, runner: Runner, rows: pa.Table) -> Iterator[Score]:
         pairs = (
             pa.record_batch({"expr1": batch["result"], "expr2": texts(self.references(batch))})
-            for batch in session.answered(rows)
+            for batch in runner.answered(rows)
         )
         constants = self.model_dump(include={"endpoint"}, exclude_none=True)
-        for cosines in session.call("ai_similarity", constants, pairs):
+        for cosines in runner.call("ai_similarity", constants, pairs):
             yield from map(self._score, values(cosines))
 
     def _score(self, outcome: dict[str, Any] | None) -> Score:
@@ -90,13 +90,13 @@ class Judge(ReferenceScorer):
     def needs_expected(self) -> bool:
         return False
 
-    def check(self, session: Session, rows: pa.Table) -> None:
-        super().check(session, rows)
-        session.check("ai_judge", self._constants(session), ["request", "response", "criteria"])
+    def check(self, runner: Runner, rows: pa.Table) -> None:
+        super().check(runner, rows)
+        runner.check("ai_judge", self._constants(runner), ["request", "response", "criteria"])
 
-    def score(self, session: Session, rows: pa.Table) -> Iterator[Score]:
-        cases = map(self._arguments, session.answered(rows))
-        for verdicts in session.call("ai_judge", self._constants(session), cases):
+    def score(self, runner: Runner, rows: pa.Table) -> Iterator[Score]:
+        cases = map(self._arguments, runner.answered(rows))
+        for verdicts in runner.call("ai_judge", self._constants(runner), cases):
             yield from map(self._score, values(verdicts))
 
     def _arguments(self, rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -116,8 +116,8 @@ class Judge(ReferenceScorer):
             return Score(None, outcome["errorMessage"] if outcome else "The request is NULL.")
         return Score(float(outcome["result"]["verdict"]), outcome["result"]["rationale"])
 
-    def _constants(self, session: Session) -> dict[str, str]:
-        endpoint = self.endpoint or session.ai.settings.default_endpoint
+    def _constants(self, runner: Runner) -> dict[str, str]:
+        endpoint = self.endpoint or runner.runtime.settings.default_endpoint
         if endpoint is None:
             raise SetupError(
                 f"The scorer '{self.name}' has no endpoint. Write judge@name, or set default_endpoint."

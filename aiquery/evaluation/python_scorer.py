@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from aiquery.errors import SetupError
 from aiquery.evaluation.cases import column_name, values
+from aiquery.evaluation.runner import Runner
 from aiquery.evaluation.scorer import Score, Scorer, score_each
-from aiquery.evaluation.session import Session
 
 
 class Python(Scorer):
@@ -22,7 +22,7 @@ class Python(Scorer):
         parameter = inspect.signature(self.function).parameters.get("expected")
         return parameter is not None and parameter.default is parameter.empty
 
-    def check(self, session: Session, rows: pa.Table) -> None:
+    def check(self, runner: Runner, rows: pa.Table) -> None:
         if inspect.iscoroutinefunction(self.function):
             raise SetupError(f"The scorer '{self.name}' is async. Pass a plain function.")
         self._arguments(rows)

@@ -17,28 +17,28 @@ from aiquery.evaluation.comparison import Comparison, changes
 from aiquery.evaluation.formats import clipped, summary_cells
 from aiquery.evaluation.grid import Grid
 from aiquery.evaluation.pages import render
+from aiquery.evaluation.runner import Runner
 from aiquery.evaluation.scoring import note_column
-from aiquery.evaluation.session import Session
 from aiquery.evaluation.waterfalls import waterfalls
 
 _LONGEST_TEXT = 20_000
 _LATENCY_BINS = 40
 
 
-def write(path: Path, grid: Grid, session: Session, comparisons: Sequence[Comparison]) -> Path:
-    """The file appears whole, or stays as it was."""
+def write(path: Path, grid: Grid, runner: Runner, comparisons: Sequence[Comparison]) -> Path:
+    """Write the page. If that fails, an earlier file at `path` is left as it was."""
     summary = grid.summary().to_pylist()
     script = resources.files(__package__).joinpath("templates", "report.js").read_text("utf-8")
     page = render(
         "report.html",
-        run=session.run,
+        run=runner.run,
         grid=grid,
         lines=[summary_cells(line, grid.is_pass_or_fail(line["scorer"])) for line in summary],
         comparisons=sorted(comparisons, key=lambda comparison: comparison.verdict != "worse"),
         scores=[_score_chart(grid, scorer, summary) for scorer in grid.scorers],
         latency=_latency_chart(grid, summary),
         # Without "<", no answer can end the element that holds the data.
-        data=orjson.dumps(_data(grid, session), option=orjson.OPT_SERIALIZE_NUMPY)
+        data=orjson.dumps(_data(grid, runner), option=orjson.OPT_SERIALIZE_NUMPY)
         .decode()
         .replace("<", "\\u003c"),
         script=script,
@@ -91,12 +91,12 @@ def _latency_chart(grid: Grid, summary: list[dict[str, Any]]) -> dict[str, Any] 
     }
 
 
-def _data(grid: Grid, session: Session) -> dict[str, Any]:
+def _data(grid: Grid, runner: Runner) -> dict[str, Any]:
     """Each list under `calls` is in the order variant, repeat, case."""
     rows, baseline = grid.rows, grid.variants[0]
 
     def texts(column: str, count: int | None = None) -> list[str | None]:
-        batches = grid.store.batches(rows.select([column])[:count])
+        batches = grid.spill.batches(rows.select([column])[:count])
         return [clipped(value, _LONGEST_TEXT) for batch in batches for value in values(batch[0])]
 
     return {
@@ -113,7 +113,7 @@ def _data(grid: Grid, session: Session) -> dict[str, Any]:
             "error": texts("errorMessage"),
             "latency": np.asarray(rows["latency_ms"]).round(1),
             "trace": values(rows["trace_id"]),
-            "spans": waterfalls(rows, session.ai.settings),
+            "spans": waterfalls(rows, runner.runtime.settings),
             "scores": [values(rows[scorer]) for scorer in grid.scorers],
             "notes": [texts(note_column(scorer)) for scorer in grid.scorers],
         },

@@ -15,9 +15,9 @@ from aiquery.evaluation.comparison import Comparison, compare
 from aiquery.evaluation.formats import summary_cells
 from aiquery.evaluation.grid import Grid
 from aiquery.evaluation.pages import render
+from aiquery.evaluation.runner import Runner
 from aiquery.evaluation.scorer import Scorer
 from aiquery.evaluation.scoring import Scorers, check_scorers, named_scorers, note_column, with_scores
-from aiquery.evaluation.session import Session
 
 
 class Evaluation:
@@ -28,16 +28,16 @@ class Evaluation:
     """
 
     def __init__(
-        self, session: Session, answers: pa.Table, variants: list[str], repeats: int, has_expected: bool
+        self, runner: Runner, answers: pa.Table, variants: list[str], repeats: int, has_expected: bool
     ) -> None:
-        self._session = session
-        self._grid = Grid(session.store, answers, variants, repeats, [])
+        self._runner = runner
+        self._grid = Grid(runner.spill, answers, variants, repeats, [])
         self._has_expected = has_expected
 
     @property
     def run(self) -> str | None:
         """The name under which the answers are kept. None with `placement="executors"`."""
-        return self._session.run
+        return self._runner.run
 
     @property
     def variants(self) -> list[str]:
@@ -50,7 +50,7 @@ class Evaluation:
     @property
     def rows(self) -> Any:
         """A DuckDB relation or a Spark DataFrame, with a row for each call and a column for each scorer."""
-        return self._session.native(self._grid.rows)
+        return self._runner.engine.from_arrow(self._grid.rows)
 
     def to_arrow(self) -> pa.Table:
         """`rows` as an Arrow table, which outlives the connection."""
@@ -59,7 +59,7 @@ class Evaluation:
     def to_arrow_reader(self) -> pa.RecordBatchReader:
         """`rows` a batch at a time, of which only the one in hand stays in memory."""
         rows = self._grid.rows
-        return pa.RecordBatchReader.from_batches(rows.schema, self._grid.store.batches(rows))
+        return pa.RecordBatchReader.from_batches(rows.schema, self._grid.spill.batches(rows))
 
     def summary(self) -> pa.Table:
         """A row for each variant and scorer: counts, the mean with its 95% interval, latency, tokens and cost."""
@@ -75,14 +75,14 @@ class Evaluation:
     def score(self, scorers: Scorers) -> Self:
         """Add scorers, without asking the variants again. They may read the earlier scores."""
         named = named_scorers(scorers)
-        with self._session.running():
-            check_scorers(self._session, named, self._grid.rows, self._has_expected)
+        with self._runner.running():
+            check_scorers(self._runner, named, self._grid.rows, self._has_expected)
             self._add(named)
         return self
 
     def report(self, path: str | Path = "report.html") -> Path:
         """Write one self-contained page, in which the first variant is the baseline."""
-        return report.write(Path(path), self._grid, self._session, self._comparisons())
+        return report.write(Path(path), self._grid, self._runner, self._comparisons())
 
     def __repr__(self) -> str:
         lines = self._lines()
@@ -95,9 +95,9 @@ class Evaluation:
         return render("summary.html", lines=self._lines(), remarks=self._remarks())
 
     def _add(self, scorers: Mapping[str, Scorer]) -> None:
-        rows = with_scores(self._session, self._grid.rows, scorers)
+        rows = with_scores(self._runner, self._grid.rows, scorers)
         self._grid = dataclasses.replace(self._grid, rows=rows, scorers=[*self.scorers, *scorers])
-        annotate(self._session, rows, scorers)
+        annotate(self._runner, rows, scorers)
 
     def _lines(self) -> list[dict[str, str]]:
         return [
@@ -108,7 +108,7 @@ class Evaluation:
     def _remarks(self) -> list[str]:
         """The comparisons, and a first cause for each kind of missing score."""
         rows, remarks = self._grid.rows, list(map(repr, self._comparisons()))
-        failed = self._grid.store.compute(rows.select(["errorMessage"]), lambda batch: batch[0].is_valid())
+        failed = self._grid.spill.compute(rows.select(["errorMessage"]), lambda batch: batch[0].is_valid())
         causes = [("The first failed call", failed, "errorMessage")] + [
             (f"The first call that {name} left unscored", rows[name].is_null(), note_column(name))
             for name in self.scorers

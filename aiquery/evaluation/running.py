@@ -43,21 +43,21 @@ def evaluate(
     from aiquery.evaluation.answers import Answers
     from aiquery.evaluation.cases import Cases
     from aiquery.evaluation.result import Evaluation
+    from aiquery.evaluation.runner import Runner
     from aiquery.evaluation.scoring import check_scorers, named_scorers
-    from aiquery.evaluation.session import Session
     from aiquery.evaluation.sources import read
     from aiquery.evaluation.variants import named_variants
 
     if not isinstance(repeats, int) or repeats < 1:
         raise SetupError(f"repeats must be a whole number of at least 1, not {excerpt(repeats)}.")
     variants, named = named_variants(endpoints), named_scorers(scorers)
-    session = Session(ai, run)
-    with session.running():
+    runner = Runner(ai, run)
+    with runner.running():
         for variant in variants.values():
-            variant.check(session)
-        cases = Cases(session.store, read(session, data), request, expected, key)
-        answers = Answers(session, cases, variants, repeats)
-        check_scorers(session, named, answers.empty(), cases.expected is not None)
-        result = Evaluation(session, answers.fetch(), list(variants), repeats, cases.expected is not None)
+            variant.check(runner)
+        cases = Cases(runner.spill, read(runner, data), request, expected, key)
+        answers = Answers(runner, cases, variants, repeats)
+        check_scorers(runner, named, answers.empty(), cases.expected is not None)
+        result = Evaluation(runner, answers.fetch(), list(variants), repeats, cases.expected is not None)
         result._add(named)
     return result

@@ -20,7 +20,7 @@ from aiquery.errors import (
 )
 from aiquery.evaluation.answers import OWN_COLUMNS
 from aiquery.evaluation.cases import column_name, nan_as_null
-from aiquery.evaluation.session import Session
+from aiquery.evaluation.runner import Runner
 from aiquery.evaluation.spec import Spec
 
 
@@ -42,12 +42,12 @@ class Scorer(Spec):
     name: str | None = None
     """The score's column. By default the scorer's kind."""
 
-    def check(self, session: Session, rows: pa.Table) -> None:
+    def check(self, runner: Runner, rows: pa.Table) -> None:
         """Raise a SetupError for any mistake that shows without answers. `rows` is empty."""
 
-    def score(self, session: Session, rows: pa.Table) -> Iterator[Score]:
+    def score(self, runner: Runner, rows: pa.Table) -> Iterator[Score]:
         """A score for each row that has an answer."""
-        for batch in session.answered(rows):
+        for batch in runner.answered(rows):
             yield from self.score_batch(batch)
 
     def score_batch(self, rows: pa.RecordBatch) -> list[Score]:
@@ -64,7 +64,7 @@ class ReferenceScorer(Scorer):
     def needs_expected(self) -> bool:
         return self.expected == "expected"
 
-    def check(self, session: Session, rows: pa.Table) -> None:
+    def check(self, runner: Runner, rows: pa.Table) -> None:
         self.references(rows)
         renamed = f"data_{self.expected}".lower() in map(str.lower, rows.column_names)
         if renamed and self.expected.lower() in OWN_COLUMNS - {"expected"}:
@@ -82,7 +82,7 @@ def stops_the_evaluation(error: Exception) -> bool:
 
 
 def score_each(function: Callable[..., Any], rows: Iterable[Iterable[Any]]) -> list[Score]:
-    """One row's exception costs that row's score, and nothing more."""
+    """Call `function` on each row. An exception leaves that row unscored, with its message as the note."""
     scores = []
     for row in rows:
         try:

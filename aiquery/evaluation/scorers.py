@@ -3,7 +3,7 @@
 import math
 import re
 from decimal import Decimal
-from typing import Any
+from typing import Any, ClassVar
 
 import pyarrow as pa
 from pydantic import Field
@@ -12,16 +12,16 @@ from aiquery.datatypes.answer_text import find_answer
 from aiquery.errors import RowError, SetupError, excerpt
 from aiquery.evaluation.cases import retyped, text_of, values
 from aiquery.evaluation.plain_forms import last_number, normalized, number
+from aiquery.evaluation.runner import Runner
 from aiquery.evaluation.scorer import ReferenceScorer, Score, Unscorable, score_each
-from aiquery.evaluation.session import Session
 
 
 class _Matcher(ReferenceScorer):
-    def score_batch(self, rows: pa.RecordBatch) -> list[Score]:
-        return score_each(self._score, zip(self.answers(rows), self._wanted(rows), strict=True))
+    column: ClassVar[str] = "result"
+    """The part of the answer that is scored."""
 
-    def answers(self, rows: pa.RecordBatch) -> list[Any]:
-        return values(rows["result"])
+    def score_batch(self, rows: pa.RecordBatch) -> list[Score]:
+        return score_each(self._score, zip(values(rows[self.column]), self._wanted(rows), strict=True))
 
     def matches(self, answer: Any, expected: Any) -> bool | tuple[bool, str]:
         raise NotImplementedError
@@ -102,8 +102,8 @@ class Regex(_Matcher):
     def fixed(self) -> str | None:
         return self.pattern
 
-    def check(self, session: Session, rows: pa.Table) -> None:
-        super().check(session, rows)
+    def check(self, runner: Runner, rows: pa.Table) -> None:
+        super().check(runner, rows)
         try:
             re.compile(self.pattern or "")
         except re.error as error:
@@ -167,15 +167,13 @@ class Tools(_Matcher):
     """
 
     kind, argument = "tools", "names"
+    column = "tool_calls"
     names: list[str] | str | None = None
     only: bool = False
     ordered: bool = False
 
     def fixed(self) -> list[str] | str | None:
         return self.names
-
-    def answers(self, rows: pa.RecordBatch) -> list[Any]:
-        return values(rows["tool_calls"])
 
     def matches(self, answer: list[dict[str, str]] | None, expected: Any) -> bool | tuple[bool, str]:
         if answer is None:
@@ -194,7 +192,7 @@ def _accepted(expected: Any) -> list[str]:
     texts = [text for value in listed if value is not None and (text := text_of(value)).strip()]
     if not texts:
         raise Unscorable("The expected value is empty.")
-    # A column's type, and not its author, writes 4 as 4.0, and 1.5 as 1.50.
+    # A column's type may write 4 as 4.0, and 1.5 as 1.50, so the short form is accepted too.
     numbers = (f"{Decimal(str(value)):f}" for value in listed if isinstance(value, float | Decimal))
     return texts + [text.rstrip("0").rstrip(".") if "." in text else text for text in numbers]
 

@@ -13,9 +13,9 @@ from aiquery.errors import SetupError, excerpt, own_error
 from aiquery.evaluation.cases import is_answered, repeated, values
 from aiquery.evaluation.engine_scorers import Judge, Similarity, Sql
 from aiquery.evaluation.python_scorer import Python
+from aiquery.evaluation.runner import Runner
 from aiquery.evaluation.scorer import Score, Scorer, stops_the_evaluation
 from aiquery.evaluation.scorers import Contains, Exact, JsonFields, Normalized, Numeric, Regex, Tools
-from aiquery.evaluation.session import Session
 
 logger = logging.getLogger("aiquery")
 
@@ -51,15 +51,13 @@ def named_scorers(given: Scorers) -> dict[str, Scorer]:
     }
 
 
-def check_scorers(
-    session: Session, scorers: Mapping[str, Scorer], rows: pa.Table, has_expected: bool
-) -> None:
+def check_scorers(runner: Runner, scorers: Mapping[str, Scorer], rows: pa.Table, has_expected: bool) -> None:
     """`rows` has the columns that the scorers will see."""
     _refuse_taken([*rows.column_names, *scorers, *map(note_column, scorers)])
     for name, scorer in scorers.items():
         if scorer.needs_expected() and not has_expected:
             raise SetupError(f"The scorer '{name}' needs expected answers. Pass their column as `expected`.")
-        scorer.check(session, rows.slice(0, 0))
+        scorer.check(runner, rows.slice(0, 0))
 
 
 def _refuse_taken(columns: list[str]) -> None:
@@ -70,34 +68,34 @@ def _refuse_taken(columns: list[str]) -> None:
         )
 
 
-def with_scores(session: Session, rows: pa.Table, scorers: Mapping[str, Scorer]) -> pa.Table:
+def with_scores(runner: Runner, rows: pa.Table, scorers: Mapping[str, Scorer]) -> pa.Table:
     """`rows`, with a score and a note for each scorer."""
     scored = rows
     for name, scorer in scorers.items():
-        points, notes = _scores(session, rows, scorer).columns
+        points, notes = _scores(runner, rows, scorer).columns
         # A failed call must not beat any answer, even where scores are negative.
         if miss := min(0.0, pc.min(points).as_py() or 0.0):
-            points = pc.if_else(session.store.compute(rows.select(["status"]), is_answered), points, miss)
+            points = pc.if_else(runner.spill.compute(rows.select(["status"]), is_answered), points, miss)
         scored = scored.append_column(name, points).append_column(note_column(name), notes)
     return scored
 
 
-def _scores(session: Session, rows: pa.Table, scorer: Scorer) -> pa.Table:
-    """A scorer that breaks down leaves the answers, and the other scores, as they are."""
+def _scores(runner: Runner, rows: pa.Table, scorer: Scorer) -> pa.Table:
+    """A value and a note for each row. If the scorer raises, its scores are NULL and the evaluation goes on."""
 
     def beside_the_rows(scores: Iterator[Score]) -> Iterator[pa.RecordBatch]:
-        for batch in session.store.batches(rows.select(["status"])):
+        for batch in runner.spill.batches(rows.select(["status"])):
             listed = [next(scores) if answered else _FAILED for answered in values(is_answered(batch))]
             yield pa.record_batch(list(map(list, zip(*listed, strict=True))), _SCORES)
 
     try:
-        return session.store.table(_SCORES, beside_the_rows(scorer.score(session, rows)))
+        return runner.spill.table(_SCORES, beside_the_rows(scorer.score(runner, rows)))
     except Exception as error:
-        if stops_the_evaluation(error) or session.ai.runtime.last_cancellation():
+        if stops_the_evaluation(error) or runner.runtime.last_cancellation():
             raise
         cause = excerpt(own_error(error) or error, 500)
         logger.warning("The scorer '%s' failed, so its scores are NULL: %s", scorer.name, cause)
-        return session.store.table(_SCORES, beside_the_rows(itertools.repeat(Score(None, cause))))
+        return runner.spill.table(_SCORES, beside_the_rows(itertools.repeat(Score(None, cause))))
 
 
 def _scorer(given: ScorerLike) -> Scorer:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from aiquery.errors import SetupError, excerpt
 from aiquery.evaluation.cases import column_name, repeated, text_of, values
-from aiquery.evaluation.session import Session
+from aiquery.evaluation.runner import Runner
 from aiquery.evaluation.spec import Spec
 from aiquery.jsontext import json_text
 
@@ -40,8 +40,8 @@ class Variant(Spec):
     customInputs: dict[str, Any] | None = None
     extraBody: dict[str, Any] | None = None
 
-    def check(self, session: Session) -> None:
-        """`ai_invoke` finds these mistakes only at its first row, when other variants have been paid for."""
+    def check(self, runner: Runner) -> None:
+        """Raise now what `ai_invoke` would raise at its first row, after other variants have been paid for."""
         if self.response is not None:
             if extra := self.model_dump(exclude={"name", "response"}, exclude_none=True):
                 raise SetupError(f"A variant with `response` makes no call. Leave out {', '.join(extra)}.")
@@ -49,7 +49,7 @@ class Variant(Spec):
         if self.endpoint is None:
             raise SetupError("A variant needs an `endpoint`, or a column of stored answers as `response`.")
         constants = self.constants | {"endpoint": self.endpoint}
-        operation = session.check("ai_query", constants, ["request", *self._options(_COLUMNS)])
+        operation = runner.check("ai_query", constants, ["request", *self._options(_COLUMNS)])
         if self.tools:
             operation.check({"request": "", "tools": self.tools})
 
@@ -58,7 +58,7 @@ class Variant(Spec):
         return self._options(_CONSTANTS)
 
     def arguments(self, data: pa.RecordBatch, request: str, row_keys: pa.ChunkedArray) -> pa.RecordBatch:
-        """The rest of `ai_invoke`'s."""
+        """The arguments of `ai_invoke` that are columns, for these cases."""
         options = self._options(_COLUMNS | {"endpoint"})
         columns = {name: pa.repeat(value, len(data)) for name, value in options.items()}
         requests = data[request] if self.prompt is None else _fill(self.prompt, data)

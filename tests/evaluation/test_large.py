@@ -12,14 +12,14 @@ import pyarrow.compute as pc
 import pytest
 
 import aiquery
-from aiquery.evaluation import store
+from aiquery.evaluation import spill
 from tests.stand_ins.counting import echo, status
 
 
 @pytest.fixture
 def small_batches(monkeypatch):
     """So that a few rows make many batches, and files."""
-    monkeypatch.setattr(store, "_BYTES_A_BATCH", 100)
+    monkeypatch.setattr(spill, "_BYTES_A_BATCH", 100)
 
 
 def test_rows_stay_with_their_answers_and_scores(engine, server, small_batches):

@@ -9,20 +9,20 @@ from urllib.parse import quote
 
 from filelock import FileLock, Timeout
 
-from aiquery.endpoints.embedded.report import Report
+from aiquery.endpoints.embedded.reporter import Reporter
 from aiquery.errors import SetupError
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(:(?P<tag>[\w-]+)|/(?P<file>.+\.gguf))?")
 
 
-def find_model(model: str, report: Report) -> Path:
+def find_model(model: str, reporter: Reporter) -> Path:
     """The file that `model` names, or the first of its parts."""
     try:
         path = Path(os.path.expanduser(model))
         if path.is_file():
             return _checked(path, model)
         if name := _HUB_NAME.fullmatch(model):
-            return _cached(name, report)
+            return _cached(name, reporter)
     except OSError as error:
         raise SetupError(
             f"The local model {model!r} cannot be read or stored: {error}. "
@@ -50,7 +50,7 @@ def _first_file(folder: Path) -> Path | None:
     return min(folder.rglob("*.gguf"), default=None)
 
 
-def _cached(name: re.Match[str], report: Report) -> Path:
+def _cached(name: re.Match[str], reporter: Reporter) -> Path:
     """An entry is built beside its place and then renamed, so it is either whole or absent."""
     model = name[0]
     entry = _cache_folder() / "models" / quote(model, safe="")
@@ -63,7 +63,7 @@ def _cached(name: re.Match[str], report: Report) -> Path:
     with suppress(Timeout):
         lock.acquire(timeout=1)
     if not lock.is_locked:
-        report.begin(f"Waiting for another process to download {model}")
+        reporter.begin(f"Waiting for another process to download {model}")
         lock.acquire()
     staging = Path(f"{entry}+partial")
     try:
@@ -73,7 +73,7 @@ def _cached(name: re.Match[str], report: Report) -> Path:
 
         for leftover in staging, entry:
             shutil.rmtree(leftover, ignore_errors=True)
-        path = _checked(fetch(name["repo"], name["tag"], name["file"], staging, report), model)
+        path = _checked(fetch(name["repo"], name["tag"], name["file"], staging, reporter), model)
         for part in staging.rglob("*.gguf"):
             with part.open("rb+") as file:
                 os.fsync(file.fileno())

@@ -15,7 +15,7 @@ import numpy as np
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
-from aiquery.endpoints.embedded.report import Report
+from aiquery.endpoints.embedded.reporter import Reporter
 from aiquery.errors import SetupError
 
 DESCRIPTION_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
@@ -54,8 +54,8 @@ class Conversion:
             self._describe_network()
             self._describe_tokenizer()
 
-    def write(self, weights: list[Path], target: Path, report: Report) -> None:
-        report.begin("Converting it for llama.cpp", sum(path.stat().st_size for path in weights))
+    def write(self, weights: list[Path], target: Path, reporter: Reporter) -> None:
+        reporter.begin("Converting it for llama.cpp", sum(path.stat().st_size for path in weights))
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, self._config["num_hidden_layers"])
         done = 0
         with self._refusing():
@@ -68,7 +68,7 @@ class Conversion:
                                 raise ValueError(f"it has an unknown tensor, {name}")
                             self._add_tensor(known, _as_floats(tensor))
                         done += tensor.data_range.size
-                        report.update(done)
+                        reporter.update(done)
         self._writer.write_header_to_file(target)
         self._writer.write_kv_data_to_file()
         self._writer.write_tensors_to_file()

@@ -1,7 +1,5 @@
 """Shows a model's download and conversion on stderr."""
 
-from typing import Self
-
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
@@ -32,9 +30,6 @@ class Display:
     def update(self, done: int) -> None:
         self._bar.update(self._task, completed=done)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()

@@ -14,7 +14,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from rich.filesize import decimal
 
 from aiquery.endpoints.embedded.convert import DESCRIPTION_FILES, Conversion
-from aiquery.endpoints.embedded.report import Report
+from aiquery.endpoints.embedded.reporter import Reporter
 from aiquery.errors import SetupError
 
 _PREFERRED = ("Q4_K_M", "Q4_K_S", "Q5_K_M", "Q4_0", "Q6_K", "Q8_0", "F16", "FP16", "BF16")
@@ -23,9 +23,9 @@ _NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 
 
-def fetch(repo: str, tag: str | None, file: str | None, folder: Path, report: Report) -> Path:
+def fetch(repo: str, tag: str | None, file: str | None, folder: Path, reporter: Reporter) -> Path:
     """Put the model into `folder` as GGUF, and return its first file."""
-    source = _Repository(repo, report)
+    source = _Repository(repo, reporter)
     gguf_files = [name for name in source.sizes if name.endswith(".gguf") and not _NOT_A_MODEL.search(name)]
     if gguf_files or tag or file:
         parts = _choose(repo, gguf_files, tag, file)
@@ -42,7 +42,7 @@ def fetch(repo: str, tag: str | None, file: str | None, folder: Path, report: Re
     source.download(descriptions, original)
     conversion = Conversion(repo, original)  # refuses before the weights are downloaded
     source.download(weights, original)
-    conversion.write([original / name for name in weights], folder / "model.gguf", report)
+    conversion.write([original / name for name in weights], folder / "model.gguf", reporter)
     shutil.rmtree(original)
     return folder / "model.gguf"
 
@@ -74,8 +74,8 @@ def _choose(repo: str, files: list[str], tag: str | None, file: str | None) -> l
 class _Repository:
     """One commit of a repository, so that its files belong together."""
 
-    def __init__(self, repo: str, report: Report) -> None:
-        self._repo, self._report = repo, report
+    def __init__(self, repo: str, reporter: Reporter) -> None:
+        self._repo, self._reporter = repo, reporter
         self._api = HfApi()
         self._done = 0
         with self._explained():
@@ -85,7 +85,7 @@ class _Repository:
 
     def announce(self, what: str, names: list[str], folder: Path) -> None:
         total = sum(self.sizes[name] for name in names)
-        self._report.begin(f"Downloading {what} ({decimal(total)}), once, to {folder.parent}", total)
+        self._reporter.begin(f"Downloading {what} ({decimal(total)}), once, to {folder.parent}", total)
 
     def download(self, names: Iterable[str], folder: Path) -> None:
         repository = self
@@ -97,7 +97,7 @@ class _Repository:
                 self.counted += n
                 # The client may keep two bars for one file: bytes received, and bytes written.
                 repository._done = max(repository._done, before + self.counted)
-                repository._report.update(repository._done)
+                repository._reporter.update(repository._done)
 
         for name in names:
             before = self._done

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import weakref
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import IO
 
 from aiquery.endpoints.embedded.display import Display
@@ -44,9 +44,6 @@ class EmbeddedModel:
         context_tokens: int = DEFAULT_CONTEXT_TOKENS,
         show_progress: bool = True,
     ) -> None:
-        for name, value in ("local_threads", threads), ("local_context_tokens", context_tokens):
-            if value is not None and value < 1:
-                raise SetupError(f"{name} must be at least 1, not {value}.")
         self._model = model
         self._threads = threads or _default_threads()
         self._context_tokens = context_tokens
@@ -96,7 +93,7 @@ class EmbeddedModel:
         }
         with suppress(OSError, ValueError):  # it has ended already; the caller finds out why
             process.stdin.write(json.dumps({"model": self._model, "server": server}).encode() + b"\n")
-        with process.stdout, Display(self._show_progress) as display:
+        with process.stdout, closing(Display(self._show_progress)) as display:
             for line in process.stdout:
                 with suppress(json.JSONDecodeError):  # a start-up hook may print before the worker runs
                     match json.loads(line):

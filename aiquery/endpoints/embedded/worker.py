@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from aiquery.endpoints.embedded.cache import find_model
-from aiquery.endpoints.embedded.report import Report
+from aiquery.endpoints.embedded.reporter import Reporter
 from aiquery.errors import SetupError
 
 # Ends an answer that rambles. A request's own max_tokens takes its place.
@@ -54,20 +54,20 @@ def _serve(path: Path, *, api_key: str, slots: int, threads: int, context_tokens
 
 def main() -> None:
     parent = os.getppid()
-    report = Report(os.fdopen(os.dup(1), "w"))
+    reporter = Reporter(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)  # whatever libraries print goes to the log
-    order = json.loads(sys.stdin.readline())
+    request = json.loads(sys.stdin.readline())
     _end_with_parent(parent)
     try:
-        path = find_model(order["model"], report)
+        path = find_model(request["model"], reporter)
     except SetupError as error:
-        report.send(error=str(error))
+        reporter.send(error=str(error))
         return
     try:
-        server = _serve(path, **order["server"])
+        server = _serve(path, **request["server"])
     except Exception as error:
         sys.exit(f"{path}: {error}")
-    report.send(url=f"{server.listening_address}/v1")
+    reporter.send(url=f"{server.listening_address}/v1")
     threading.Event().wait()
 
 

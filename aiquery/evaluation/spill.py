@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from aiquery.errors import JournalError
+from aiquery.errors import disk_errors
 from aiquery.folders import make_private
 
 ROWS_A_BATCH = 2048
@@ -20,8 +20,8 @@ _BYTES_A_BATCH = 8 * 2**20
 _ROWS_A_WRITE = 8 * ROWS_A_BATCH
 
 
-class Store:
-    """A file goes with the last table that points into it, and with the process however that ends."""
+class Spill:
+    """Writes and reads such tables. A file is freed with the last table that uses it, even after a crash."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
@@ -31,13 +31,14 @@ class Store:
         return self.tables(schema, 1, ([batch] for batch in batches))[0]
 
     def tables(self, schema: pa.Schema, count: int, steps: Iterable[list[pa.RecordBatch]]) -> list[pa.Table]:
-        """Each step has the next batch of each table. Tables that fit in one write stay in memory."""
+        """Write `count` tables side by side: each step has the next batch of each. Small ones stay in memory."""
         writes = _gathered(steps)
         first = list(itertools.islice(writes, 2))
         if len(first) < 2:
             return [pa.Table.from_batches([step[i] for step in first], schema) for i in range(count)]
+        doing = f"keep the evaluation's rows in {self._folder or tempfile.gettempdir()}"
         with contextlib.ExitStack() as stack:
-            with self._disk_errors():
+            with disk_errors(doing):
                 if self._folder:
                     make_private(self._folder)
                 files = [
@@ -46,7 +47,7 @@ class Store:
                 ]
             writers = [pa.ipc.new_stream(file, schema) for file in files]
             for step in itertools.chain(first, writes):
-                with self._disk_errors():
+                with disk_errors(doing):
                     for writer, batch in zip(writers, step, strict=True):
                         writer.write_batch(batch)
             return list(map(self._mapped, files))
@@ -60,7 +61,7 @@ class Store:
             self._release()
 
     def compute(self, table: pa.Table, function: Callable[[pa.RecordBatch], pa.Array]) -> pa.ChunkedArray:
-        """A small array for each batch. Even a narrow column, read at once, pulls in the pages around it."""
+        """Apply `function` a batch at a time. Even a narrow column, read at once, loads the pages around it."""
         return pa.chunked_array(list(map(function, self.batches(table))))
 
     def take(self, table: pa.Table, positions: NDArray[np.intp]) -> pa.Table:
@@ -86,16 +87,6 @@ class Store:
         for mapped in self._maps if hasattr(mmap, "MADV_DONTNEED") else ():
             mapped.madvise(mmap.MADV_DONTNEED)
 
-    @contextlib.contextmanager
-    def _disk_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise JournalError(
-                f"Cannot keep the evaluation's rows in {self._folder or tempfile.gettempdir()}: "
-                f"{error.strerror or error}. Free space on its disk."
-            ) from None
-
 
 def _gathered(steps: Iterable[list[pa.RecordBatch]]) -> Iterator[list[pa.RecordBatch]]:
     """Joins small batches, since each batch of a mapped table takes some memory."""
@@ -111,6 +102,7 @@ def _gathered(steps: Iterable[list[pa.RecordBatch]]) -> Iterator[list[pa.RecordB
 
 
 def _rearranged(table: pa.Table, order: NDArray[np.intp]) -> pa.Table:
+    """The rows in this order, about 256 MB at a time."""
     parts = []
     for part in np.array_split(order, 1 + table.nbytes // 2**28):
         wanted = np.zeros(len(table), bool)

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from aiquery.errors import AiQueryError, SetupError, own_error
 from aiquery.evaluation.cases import is_answered
-from aiquery.evaluation.store import ROWS_A_BATCH, Store
+from aiquery.evaluation.spill import ROWS_A_BATCH, Spill
 from aiquery.planner import running
 from aiquery.planner.session import Session as PlannerSession
 from aiquery.runtime.operation import Operation
@@ -28,15 +28,15 @@ _POSITION = "__aiquery_position"
 _ROWS_AHEAD = 2 * ROWS_A_BATCH
 
 
-class Session:
+class Runner:
     """All calls of an evaluation are in one run, so that one name resumes the answers and the verdicts."""
 
     def __init__(self, ai: "Registration", run: str | None) -> None:
-        self.ai = ai
-        self._on_duckdb = ai.engine_kind == "duckdb"
+        self._ai = ai
+        self.runtime, self.engine, self.tools = ai.runtime, ai.engine, ai.recipe.tools
         self.on_executors = ai.settings.placement == "executors"
         # Beside the journal, since the folder for temporary files may be in memory.
-        self.store = Store(None if self.on_executors else ai.settings.state_dir)
+        self.spill = Spill(None if self.on_executors else ai.settings.state_dir)
         self._has_called = False
         statements = ai.runtime.statements
         around = statements.open_block
@@ -46,13 +46,13 @@ class Session:
 
     @property
     def _block(self) -> Block | None:
-        return self._generated or self.ai.runtime.statements.open_block
+        return self._generated or self.runtime.statements.open_block
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self._named is not None:
-                stack.enter_context(self.ai.run(self._named))
+                stack.enter_context(self._ai.run(self._named))
             try:
                 yield
             except BaseException as error:
@@ -63,18 +63,9 @@ class Session:
                     raise
                 raise raised from None
 
-    def native(self, table: pa.Table) -> Any:
-        connection = self.ai.connection
-        if self._on_duckdb:
-            return connection.from_arrow(table)
-        from pyspark.sql.pandas.types import from_arrow_schema
-
-        # Spark Connect does not read an empty table's schema.
-        return connection.createDataFrame(table, None if len(table) else from_arrow_schema(table.schema))
-
     def check(self, function: str, constants: Mapping[str, Any], columns: Sequence[str]) -> Operation:
         """Raise what the call's set-up would, without calling."""
-        return self.ai.runtime.operation(Usage(function, json.dumps(constants), tuple(columns)))
+        return self.runtime.operation(Usage(function, json.dumps(constants), tuple(columns)))
 
     def call(
         self, function: str, constants: Mapping[str, str], batches: Iterable[pa.RecordBatch]
@@ -87,7 +78,7 @@ class Session:
     def _call_here(
         self, function: str, constants: dict[str, Any], batches: Iterable[pa.RecordBatch]
     ) -> Iterator[pa.Array]:
-        runtime = self.ai.runtime
+        runtime = self.runtime
         result = runtime.loop.call(runtime.statements.add_result, None, self._block)
         runtime.statements.result(result).retry_unknown = True  # an evaluation repeats its questions anyway
         task = Task(f"evaluation {result}", result, reading="once")
@@ -119,54 +110,39 @@ class Session:
         listed = list(batches)
         table = pa.Table.from_batches(listed)
         # A Column, because on Spark Connect a function in SQL text has one fixed type.
-        frame = self.native(_numbered(table))
-        engine: Any = self.ai.engine
-        column = engine.column(function, constants | {name: frame[name] for name in table.column_names})
-        results = frame.select(_POSITION, column.alias("result")).toArrow().sort_by(_POSITION)["result"]
+        frame = self.engine.from_arrow(_numbered(table))
+        column = self.engine.column(function, constants | {name: frame[name] for name in table.column_names})
+        results = self.engine.to_arrow(frame.select(_POSITION, column.alias("result"))).sort_by(_POSITION)[1]
         for batch in listed:
             yield results[: len(batch)].combine_chunks()
             results = results[len(batch) :]
 
     def answered(self, rows: pa.Table) -> Iterator[pa.RecordBatch]:
         """The rows that have an answer."""
-        for batch in self.store.batches(rows):
+        for batch in self.spill.batches(rows):
             completed = is_answered(batch)
             if completed.true_count:
                 yield batch.filter(completed) if completed.false_count else batch
 
     def select(self, rows: pa.Table, expression: str) -> pa.ChunkedArray:
         """A SQL expression's value for each row that has an answer. A window function sees all of those."""
-        connection, view = self.ai.connection, f"aiquery_evaluation_{secrets.token_hex(6)}"
-        if self._on_duckdb:
-            connection.register(view, _numbered(rows))
-        else:
-            self.native(_numbered(_mentioned(rows, expression))).createOrReplaceTempView(view)
+        view, numbered = f"aiquery_evaluation_{secrets.token_hex(6)}", _numbered(rows)
         query = f"SELECT {_POSITION}, ({expression}\n) AS __result FROM {view} WHERE status = 'completed'"
-        try:
-            selected = running.result(PlannerSession(self.ai, {}, self._block), query, None)
-            result = selected.to_arrow_table() if self._on_duckdb else selected.toArrow()
-        except BaseException:
-            with contextlib.suppress(Exception):  # a failed transaction refuses this too
-                self._drop(view)
-            raise
-        self._drop(view)
-        result = result.sort_by(_POSITION)
-        answered = self.store.compute(rows.select(["status"]), is_answered) if len(rows) else []
+        with self.engine.temporary_view(view, numbered, _columns_used(numbered.column_names, expression)):
+            selected = running.result(PlannerSession(self._ai, {}, self._block), query, None)
+            result = self.engine.to_arrow(selected).sort_by(_POSITION)
+        answered = self.spill.compute(rows.select(["status"]), is_answered) if len(rows) else []
         if not np.array_equal(result[_POSITION], np.flatnonzero(answered)):
             raise SetupError("A SQL scorer must give one value for each row.")
         return result.column(1)
 
-    def _drop(self, view: str) -> None:
-        connection = self.ai.connection
-        connection.unregister(view) if self._on_duckdb else connection.catalog.dropTempView(view)
 
-
-def _mentioned(rows: pa.Table, expression: str) -> pa.Table:
-    """The columns that the expression may use, since Spark copies all that it is given into memory."""
+def _columns_used(names: list[str], expression: str) -> list[str]:
+    """The columns that the query for this expression may read. With a `*`, that is all of them."""
     text = expression.lower().replace("``", "`")
     if re.search(r"[(,.]\s*\*", re.sub(r"count\(\*", "", text)):
-        return rows
-    return rows.select([name for name in rows.column_names if name == "status" or name.lower() in text])
+        return names
+    return [name for name in names if name in ("status", _POSITION) or name.lower() in text]
 
 
 def _numbered(table: pa.Table) -> pa.Table:

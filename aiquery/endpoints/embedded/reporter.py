@@ -5,7 +5,9 @@ import threading
 from typing import IO
 
 
-class Report:
+class Reporter:
+    """Sends the progress of a download, and at last the address of the server or an error."""
+
     def __init__(self, pipe: IO[str]) -> None:
         self._pipe = pipe
         self._lock = threading.Lock()
