@@ -3,43 +3,25 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 
 from aiquery import udfs
 from aiquery.errors import SetupError, excerpt
+from aiquery.runtime.runtime import Runtime
 from aiquery.runtime.stream import with_answers
-
-if TYPE_CHECKING:
-    from aiquery.registration import Registration
 
 _ROWS_A_BATCH = 2048
 
 
-def map_rows(
-    ai: "Registration", data: Any, endpoint: str, *, request: Any, output: str = "result", **options: Any
-) -> pa.RecordBatchReader:
-    """Call an endpoint for each row. The rows come back in their order, with the answers as one more column.
-
-    Nothing is sent until the result is read, and it can be read once.
-
-    Args:
-        data: A pyarrow table, reader or dataset, a pandas or Polars frame, or a DuckDB relation.
-        endpoint: The endpoint's name.
-        request: The column that holds the requests.
-        output: The name of the new column.
-        **options: Any option of `ai_query`. For one that may differ by row, a string names its column;
-            give a fixed text as `pyarrow.scalar("...")`.
-
-    >>> ai.map(table, "bot", request="question", failOnError=False).read_all()  # doctest: +SKIP
-    """
+def mapped(runtime: Runtime, data: Any, output: str, given: Mapping[str, Any]) -> pa.RecordBatchReader:
+    """`given` holds the arguments of `ai_query`, by name."""
     reader = _reader(data)
     if output in reader.schema.names:
         raise SetupError(f"The data has a column '{output}' already. Name the new one with output=...")
-    given = {"endpoint": endpoint, "request": request, **options}
     try:
-        arguments = ai.runtime.signatures["ai_query"].match(
+        arguments = runtime.signatures["ai_query"].match(
             (), ((k, v) for k, v in given.items() if v is not None)
         )
         constants = json.dumps({p.name: value for p, value in arguments.items() if p.constant})
@@ -47,13 +29,13 @@ def map_rows(
     except (udfs.UsageError, TypeError, pa.ArrowException) as error:
         raise SetupError(f"Bad argument to ai.map: {error}") from None
     usage = udfs.Usage("ai_query", constants, tuple(columns))
-    binding, statements = ai.runtime.bind(usage), ai.runtime.statements
+    binding, statements = runtime.bind(usage), runtime.statements
     schema = reader.schema.append(pa.field(output, binding.result_type))
-    name = ai.runtime.loop.call(statements.add_result, f"map {usage} {columns}", statements.open_block)
+    name = runtime.loop.call(statements.add_result, f"map {usage} {columns}", statements.open_block)
 
     def answered() -> Iterator[pa.RecordBatch]:
         is_labelled = binding.per_row and bool(statements.open_block or statements.result(name).is_pinned)
-        stream = ai.runtime.open_stream(usage, udfs.Task(f"map {name}", name, reading="once"))
+        stream = runtime.open_stream(usage, udfs.Task(f"map {name}", name, reading="once"))
         for rows, answers in with_answers(
             stream, _slices(reader), lambda rows: _arguments(rows, columns, is_labelled)
         ):

@@ -1,19 +1,24 @@
 """`aiquery.register`, and the object that it returns."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from aiquery import evaluation, mapping
+import pyarrow as pa
+
 from aiquery.installation import Lease, install
+from aiquery.mapping import mapped
 from aiquery.recipe import Approver, Recipe
 from aiquery.runtime.run_blocks import RunBlock
 from aiquery.settings import load_settings
 from aiquery.udfs import Parameters
 
-# The planner is imported on first use: sqlglot is slow to load, and `register` does not need it.
+# These are imported on first use: sqlglot and scipy are slow to load, and `register` needs neither.
 if TYPE_CHECKING:
+    from aiquery.evaluation.result import Evaluation
+    from aiquery.evaluation.scoring import Scorers
+    from aiquery.evaluation.variants import Variant, VariantLike
     from aiquery.planner.estimate.rehearsal import Estimate
     from aiquery.planner.planning import Explanation
 
@@ -55,14 +60,10 @@ class Registration:
     It lasts until `close`, or until this object is gone and the connection is closed.
     """
 
-    map = mapping.map_rows
-    evaluate = evaluation.evaluate
-
     def __init__(self, connection: Any, recipe: Recipe, takes_any_recipe: bool) -> None:
         self._lease = Lease()
         self._installation = installation = install(connection, recipe, self._lease, takes_any_recipe)
         self.connection = connection
-        self.engine_kind = installation.engine.label
         self.engine = installation.engine
         self.runtime = installation.runtime
         self.recipe = installation.recipe
@@ -104,6 +105,59 @@ class Registration:
         from aiquery.planner.estimate.rehearsal import estimated
 
         return estimated(self.runtime, self.engine.with_callers_variables(), query, params)
+
+    def map(
+        self, data: Any, endpoint: str, *, request: Any, output: str = "result", **options: Any
+    ) -> pa.RecordBatchReader:
+        """Call an endpoint for each row. The rows come back in their order, with the answers as one more column.
+
+        Nothing is sent until the result is read, and it can be read once.
+
+        Args:
+            data: A pyarrow table, reader or dataset, a pandas or Polars frame, or a DuckDB relation.
+            endpoint: The endpoint's name.
+            request: The column that holds the requests.
+            output: The name of the new column.
+            **options: Any option of `ai_query`. For one that may differ by row, a string names its column;
+                give a fixed text as `pyarrow.scalar("...")`.
+
+        >>> ai.map(table, "bot", request="question", failOnError=False).read_all()  # doctest: +SKIP
+        """
+        return mapped(self.runtime, data, output, {"endpoint": endpoint, "request": request, **options})
+
+    def evaluate(
+        self,
+        data: Any,
+        endpoints: "str | Variant | Iterable[VariantLike] | Mapping[str, VariantLike]",
+        request: str = "question",
+        expected: str | None = None,
+        key: str | None = None,
+        scorers: "Scorers" = ("exact",),
+        repeats: int = 1,
+        run: str | None = None,
+    ) -> "Evaluation":
+        """Send every row to every variant, and score the answers. All calls are made before this returns.
+
+        Args:
+            data: A table's name, a DuckDB relation, a DataFrame or an Arrow table.
+            endpoints: The variants: endpoint names, or dicts with the fields of `aiquery.evaluation.Variant`.
+            request: The column to send.
+            expected: The column of right answers. By default `answer`, if there is one.
+            key: The column that tells rows apart. By default `id`, if there is one, or else the row's number.
+            scorers: Names such as "exact", scorers of `aiquery.evaluation`, SQL expressions or functions.
+            repeats: The calls that each row gets from each variant.
+            run: Names the run. Do it again, and only what is missing is sent.
+
+        >>> result = ai.evaluate("questions", ["bot-v1", "bot-v2"], scorers=["normalized"])  # doctest: +SKIP
+        >>> result.compare("bot-v1", "bot-v2").difference  # doctest: +SKIP
+        0.08
+        """
+        from aiquery.evaluation.result import evaluated
+        from aiquery.evaluation.runner import Runner
+        from aiquery.planner.running import result
+
+        runner = Runner(self.runtime, self.engine, run, self.run, result)
+        return evaluated(runner, data, endpoints, request, expected, key, scorers, repeats)
 
     def run(self, name: str, *, retry_unknown: bool = False) -> RunBlock:
         """Name the statements that start in this block. Do them again, and only what is missing is sent.

@@ -36,7 +36,9 @@ HEAVY_FIXTURES = {"spark", "mlflow", "mlflow_tracking", "browser"}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="only the fast tests on DuckDB; see docs/testing.md")
+    parser.addoption(
+        "--quick", action="store_true", help="only the fast tests on DuckDB; see docs/testing.md"
+    )
 
 
 def pytest_configure(config):
@@ -60,7 +62,10 @@ def pytest_collection_modifyitems(config, items):
         quick = {}
         for test in items:
             if not is_heavy(test):
-                quick.setdefault(test.function if "con" in test.fixturenames or "engine" in test.fixturenames else test, test)
+                quick.setdefault(
+                    test.function if "con" in test.fixturenames or "engine" in test.fixturenames else test,
+                    test,
+                )
         kept = set(quick.values())
         config.hook.pytest_deselected(items=[test for test in items if test not in kept])
         items[:] = quick.values()

@@ -3,17 +3,11 @@
 data -> cases -> ai_invoke -> scorers -> Evaluation -> summary, comparison, report
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
-from aiquery.evaluation.running import evaluate
-
-if TYPE_CHECKING:
-    from aiquery.evaluation.comparison import Comparison
-    from aiquery.evaluation.engine_scorers import Judge, Similarity, Sql
-    from aiquery.evaluation.result import Evaluation
-    from aiquery.evaluation.scorers import Contains, Exact, JsonFields, Normalized, Numeric, Regex, Tools
-    from aiquery.evaluation.variants import Variant
+from aiquery.evaluation.comparison import Comparison
+from aiquery.evaluation.engine_scorers import Judge, Similarity, Sql
+from aiquery.evaluation.result import Evaluation
+from aiquery.evaluation.scorers import Contains, Exact, JsonFields, Normalized, Numeric, Regex, Tools
+from aiquery.evaluation.variants import Variant
 
 __all__ = [
     "Comparison",
@@ -29,15 +23,4 @@ __all__ = [
     "Sql",
     "Tools",
     "Variant",
-    "evaluate",
 ]
-
-# Loaded on first use, since every registration imports this package.
-_MODULES = ("scorers", "engine_scorers", "variants", "comparison", "result")
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'aiquery.evaluation' has no attribute '{name}'")
-    modules = (importlib.import_module(f"{__name__}.{module}") for module in _MODULES)
-    return next(getattr(module, name) for module in modules if hasattr(module, name))

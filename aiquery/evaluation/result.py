@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 from aiquery.errors import SetupError, excerpt
 from aiquery.evaluation import report
 from aiquery.evaluation.annotations import annotate
+from aiquery.evaluation.answers import Answers
+from aiquery.evaluation.cases import Cases
 from aiquery.evaluation.comparison import Comparison, compare
 from aiquery.evaluation.formats import summary_cells
 from aiquery.evaluation.grid import Grid
@@ -18,6 +20,8 @@ from aiquery.evaluation.pages import render
 from aiquery.evaluation.runner import Runner
 from aiquery.evaluation.scorer import Scorer
 from aiquery.evaluation.scoring import Scorers, check_scorers, named_scorers, note_column, with_scores
+from aiquery.evaluation.sources import read
+from aiquery.evaluation.variants import named_variants
 
 
 class Evaluation:
@@ -121,3 +125,28 @@ class Evaluation:
     def _comparisons(self) -> list[Comparison]:
         baseline, *others = self.variants
         return [compare(self._grid, baseline, other, scorer) for other in others for scorer in self.scorers]
+
+
+def evaluated(
+    runner: Runner,
+    data: Any,
+    endpoints: Any,
+    request: str,
+    expected: str | None,
+    key: str | None,
+    scorers: Scorers,
+    repeats: int,
+) -> Evaluation:
+    """Checks all that it can before the first call."""
+    if not isinstance(repeats, int) or repeats < 1:
+        raise SetupError(f"repeats must be a whole number of at least 1, not {excerpt(repeats)}.")
+    variants, named = named_variants(endpoints), named_scorers(scorers)
+    with runner.running():
+        for variant in variants.values():
+            variant.check(runner)
+        cases = Cases(runner.spill, read(runner, data), request, expected, key)
+        answers = Answers(runner, cases, variants, repeats)
+        check_scorers(runner, named, answers.empty(), cases.expected is not None)
+        result = Evaluation(runner, answers.fetch(), list(variants), repeats, cases.expected is not None)
+        result._add(named)
+    return result

@@ -1,47 +1,50 @@
 """An evaluation's way to the runtime and the engine: Arrow goes in, and Arrow comes back."""
 
 import contextlib
+import itertools
 import json
 import re
 import secrets
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from aiquery.errors import AiQueryError, SetupError, own_error
+from aiquery.errors import SetupError, own_error
 from aiquery.evaluation.cases import is_answered
-from aiquery.evaluation.spill import ROWS_A_BATCH, Spill
-from aiquery.planner import running
-from aiquery.planner.session import Session as PlannerSession
+from aiquery.evaluation.spill import Spill
 from aiquery.runtime.operation import Operation
+from aiquery.runtime.runtime import Runtime
 from aiquery.runtime.samples import Block
-from aiquery.udfs import Task, Usage
-
-if TYPE_CHECKING:
-    from aiquery.registration import Registration
+from aiquery.runtime.stream import with_answers
+from aiquery.udfs import Engine, Task, Usage
 
 _POSITION = "__aiquery_position"
-# Calls start this far ahead of the rows that wait, so that a slow one does not leave slots empty.
-_ROWS_AHEAD = 2 * ROWS_A_BATCH
 
 
 class Runner:
     """All calls of an evaluation are in one run, so that one name resumes the answers and the verdicts."""
 
-    def __init__(self, ai: "Registration", run: str | None) -> None:
-        self._ai = ai
-        self.runtime, self.engine, self.tools = ai.runtime, ai.engine, ai.recipe.tools
-        self.on_executors = ai.settings.placement == "executors"
+    def __init__(
+        self,
+        runtime: Runtime,
+        engine: Engine,
+        run: str | None,
+        open_run: Callable[[str], contextlib.AbstractContextManager[object]],
+        planned: Callable[[Runtime, Engine, str, None, Block | None], Any],
+    ) -> None:
+        """`open_run` is `ai.run`, and `planned` gives the planner's result for a query."""
+        self.runtime, self.engine = runtime, engine
+        self._open_run, self._planned = open_run, planned
+        self.on_executors = runtime.settings.placement == "executors"
         # Beside the journal, since the folder for temporary files may be in memory.
-        self.spill = Spill(None if self.on_executors else ai.settings.state_dir)
+        self.spill = Spill(None if self.on_executors else runtime.settings.state_dir)
         self._has_called = False
-        statements = ai.runtime.statements
+        statements = runtime.statements
         around = statements.open_block
         self._named = around.run.name if run is None and around else run
-        self._generated = None if self._named is not None else ai.runtime.loop.call(statements.generate)
+        self._generated = None if self._named is not None else runtime.loop.call(statements.generate)
         self.run = self._generated.run.name if self._generated and not self.on_executors else self._named
 
     @property
@@ -52,7 +55,7 @@ class Runner:
     def running(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self._named is not None:
-                stack.enter_context(self._ai.run(self._named))
+                stack.enter_context(self._open_run(self._named))
             try:
                 yield
             except BaseException as error:
@@ -81,28 +84,17 @@ class Runner:
         runtime = self.runtime
         result = runtime.loop.call(runtime.statements.add_result, None, self._block)
         runtime.statements.result(result).retry_unknown = True  # an evaluation repeats its questions anyway
-        task = Task(f"evaluation {result}", result, reading="once")
-        waiting: deque[list[bytes | None]] = deque()
-        usage, sent, received = None, 0, 0
-        try:
-            for batch in batches:
-                if usage is None:
-                    # The order of the arguments is a part of a call's key.
-                    order = runtime.signatures[function].parameters
-                    columns = tuple(p.name for p in order if p.name in batch.column_names)
-                    usage = Usage(function, json.dumps(constants), columns)
-                    runtime.bind(usage)
-                sent += len(batch)
-                waiting.append(runtime.submit(usage, task, batch.select(usage.columns), False))
-                while sent - received - len(waiting[0]) >= _ROWS_AHEAD:
-                    received += len(waiting[0])
-                    yield runtime.collect(usage, task.execution, waiting.popleft())
-            while usage and waiting:
-                yield runtime.collect(usage, task.execution, waiting.popleft())
-        except BaseException:
-            stopped = AiQueryError("The evaluation has stopped.")
-            runtime.loop.post(lambda: runtime.statements.stop(lambda _: stopped, task.execution))
-            raise
+        batches = iter(batches)
+        if (first := next(batches, None)) is None:
+            return
+        # The order of the arguments is a part of a call's key.
+        order = [parameter.name for parameter in runtime.signatures[function].parameters]
+        columns = tuple(name for name in order if name in first.column_names)
+        usage = Usage(function, json.dumps(constants), columns)
+        stream = runtime.open_stream(usage, Task(f"evaluation {result}", result, reading="once"))
+        arguments = (batch.select(columns) for batch in itertools.chain([first], batches))
+        for _, answers in with_answers(stream, arguments, whole=True):
+            yield answers
 
     def _call_on_executors(
         self, function: str, constants: dict[str, Any], batches: Iterable[pa.RecordBatch]
@@ -129,7 +121,7 @@ class Runner:
         view, numbered = f"aiquery_evaluation_{secrets.token_hex(6)}", _numbered(rows)
         query = f"SELECT {_POSITION}, ({expression}\n) AS __result FROM {view} WHERE status = 'completed'"
         with self.engine.temporary_view(view, numbered, _columns_used(numbered.column_names, expression)):
-            selected = running.result(PlannerSession(self._ai, {}, self._block), query, None)
+            selected = self._planned(self.runtime, self.engine, query, None, self._block)
             result = self.engine.to_arrow(selected).sort_by(_POSITION)
         answered = self.spill.compute(rows.select(["status"]), is_answered) if len(rows) else []
         if not np.array_equal(result[_POSITION], np.flatnonzero(answered)):

@@ -30,7 +30,7 @@ def random_inputs(query: Query) -> dict[Piece, Node] | None:
 
     None if some randomness is in no such subquery.
     """
-    found = {}
+    found: dict[Piece, Node] = {}
     for node in filter(is_random, query.tree.dfs()):
         if not _reaches_a_call(query, node):
             continue

@@ -96,7 +96,7 @@ class Select:
 
     @property
     def is_distinct(self) -> bool:
-        return bool(self.select.args.get("distinct"))
+        return bool(self.node.args.get("distinct"))
 
     @property
     def is_aggregated(self) -> bool:
