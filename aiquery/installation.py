@@ -11,8 +11,7 @@ from typing import Any
 
 from aiquery import forks, udfs
 from aiquery.errors import AiQueryError, SetupError, require_extra
-from aiquery.placement import executor_host
-from aiquery.recipe import Recipe
+from aiquery.recipe import Recipe, executor_host
 from aiquery.runtime import interrupts
 from aiquery.runtime.runtime import Runtime
 from tracing_tables import expose

@@ -1,4 +1,4 @@
-"""JSON, read from servers and written for them, for the journal and for messages."""
+"""JSON, read from servers and from arguments, and written for servers, the journal and messages."""
 
 import base64
 import decimal
@@ -65,3 +65,22 @@ def check_depth(value: Any) -> None:
 
 def optional_text(value: Any) -> str | None:
     return None if value is None else json_text(value)
+
+
+def json_object(name: str, value: Any, error: type[Exception]) -> Json:
+    """An argument that may be a STRUCT, a MAP or JSON text, without its NULL fields."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise error(f"The argument '{name}' is not valid JSON: {excerpt(value)}") from None
+    elif isinstance(value, dict):
+        value = without_nulls(value)
+    if value is not None and not isinstance(value, dict):
+        raise error(f"The argument '{name}' must be a STRUCT, a MAP or a JSON object, not {excerpt(value)}.")
+    return value or {}
+
+
+def without_nulls(fields: Json) -> Json:
+    """A STRUCT has every field in every row, so NULL is how SQL leaves one out."""
+    return {name: value for name, value in fields.items() if value is not None}

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 
+from aiquery.agents.toolbox import Approver
 from aiquery.installation import Lease, install
 from aiquery.mapping import mapped
-from aiquery.recipe import Approver, Recipe
+from aiquery.recipe import Recipe
 from aiquery.runtime.run_blocks import RunBlock
 from aiquery.settings import load_settings
 from aiquery.udfs import Parameters

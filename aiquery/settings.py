@@ -34,12 +34,8 @@ Mode = Literal["sync", "stream", "background"]
 
 def _web_address(url: str) -> str:
     parts = urlsplit(url)
-    if (
-        parts.scheme not in ("http", "https")
-        or not parts.hostname
-        or parts.port == 0
-        or re.search(r"\s", url)
-    ):
+    has_host = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    if not has_host or re.search(r"\s", url):
         raise ValueError("must be an address that starts with http:// or https://")
     if parts.username or parts.password:
         raise ValueError("must not hold credentials: use api_key_env or headers")

@@ -28,6 +28,8 @@ os.environ.update(
     DATABRICKS_AUTH_TYPE="pat",
     DATABRICKS_CONFIG_FILE=os.devnull,
 )
+# For a user, a bug in a rule only leaves the query unplanned.
+os.environ["AIQUERY_RAISE_PLANNER_BUGS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -186,9 +186,7 @@ class OtlpExporter:
                     cause = f"it answered HTTP {code}. {_HINTS.get(code // 100, _HINTS[5])}"
                     raise _Failure(cause, retry=code in _RETRYABLE, retry_after=wait or 0)
                 receipt = b""
-                with suppress(
-                    httpx.RemoteProtocolError
-                ):  # the spans were taken, even if the reply is cut short
+                with suppress(httpx.RemoteProtocolError):  # the spans were taken, even so
                     receipt = next(reply.iter_bytes(_MAX_REPLY_BYTES), b"")
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.WriteTimeout, httpx.ProxyError) as error:
             raise _Failure(f"it could not be reached ({error})", retry=True) from None

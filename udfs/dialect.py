@@ -55,5 +55,21 @@ class Dialect:
     fields_keep_case: bool
     """Whether `struct(a)` names its field as the table spells that column, whatever the query writes."""
 
+    def statements(self, sql: str) -> list[str]:
+        """Those of a script, without empty ones. Just `sql` if it cannot be read: the engine will say why."""
+        import sqlglot
+
+        try:
+            tokens = sqlglot.tokenize(sql, self.sqlglot)
+        except sqlglot.errors.SqlglotError:
+            return [sql]
+        statements, start, is_empty = [], 0, True
+        for token in tokens:
+            if token.token_type == sqlglot.TokenType.SEMICOLON:
+                statements += [] if is_empty else [sql[start : token.start]]
+                start = token.end + 1
+            is_empty = token.token_type == sqlglot.TokenType.SEMICOLON
+        return statements if is_empty else [*statements, sql[start:]]
+
     def quote(self, name: str) -> str:
         return self.quote_mark + name.replace(self.quote_mark, 2 * self.quote_mark) + self.quote_mark

@@ -7,7 +7,7 @@ from aiquery.agents.loop import tool_step
 from aiquery.agents.resume import Decision
 from aiquery.agents.tool import already_ran, has_begun
 from aiquery.endpoints.target import Target
-from aiquery.errors import OutcomeUnknown, Refused, RowError, TransientError
+from aiquery.errors import OutcomeUnknown, Refused, RowError, TransientError, sentence
 from aiquery.jsontext import Json
 from aiquery.protocols.messages import Reply, Request
 from aiquery.runtime.job import Job
@@ -33,11 +33,10 @@ async def send_once(job: Job, step: str, target: Target, request: Request) -> Re
         raise
     except RowError as error:
         was_turned_away = isinstance(error, Refused) and error.status not in _REFUSALS_AFTER_A_RUN
-        if was_turned_away or not job.steps.recall(
-            f"{step}/sent/0"
-        ):  # an idempotent endpoint has no such step
+        # An idempotent endpoint has no such step.
+        if was_turned_away or not job.steps.recall(f"{step}/sent/0"):
             raise
-        await job.steps.note(f"{step}/failed", f"{str(error).rstrip('.')}. {_NOT_SENT_AGAIN}")
+        await job.steps.note(f"{step}/failed", f"{sentence(error)} {_NOT_SENT_AGAIN}")
         raise RowError(job.steps.recall(f"{step}/failed")) from None
     await job.keep(step, reply)
     return reply
@@ -72,8 +71,7 @@ def _stands(job: Job, target: Target, earlier: str, new_approvals: int) -> bool:
     sent, approvals = f"{earlier}/0", job.steps.recall(earlier)["approvals"]
     if not (any(approvals) or target.protocol.keeps_history):
         return False  # a server without state has kept nothing of a rejection
-    if job.steps.recall(
-        f"{sent}/failed"
-    ):  # a durable agent fails on an answer of the wrong form, and waits on
+    # A durable agent fails on an answer of the wrong form, and waits on.
+    if job.steps.recall(f"{sent}/failed"):
         return bool(approvals) and len(approvals) == new_approvals
     return bool(job.steps.recall(sent) or target.settings.idempotent or job.steps.is_in_doubt(sent))

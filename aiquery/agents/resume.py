@@ -9,9 +9,8 @@ from aiquery.agents import approvals
 from aiquery.agents.remote_tools import calls_for_us
 from aiquery.endpoints.target import Target
 from aiquery.errors import RowError, SetupError
-from aiquery.jsontext import Json, decode
+from aiquery.jsontext import Json, decode, json_object
 from aiquery.protocols.messages import Reply, Request, ToolCall
-from aiquery.runtime.arguments import json_object
 from aiquery.runtime.job import Job
 
 _DECISIONS = {"approve": True, "reject": False}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from aiquery.cli.session import ConfigOption, registered
-from aiquery.errors import RowError, SetupError, TransientError, excerpt
+from aiquery.errors import Refused, RowError, SetupError, TransientError, excerpt, sentence
 
 if TYPE_CHECKING:
     from aiquery.endpoints.target import Target
@@ -80,13 +80,11 @@ def _call(ai: "Registration", name: str, request: Any) -> None:
 
 def _knock(ai: "Registration", target: "Target") -> None:
     """A GET starts nothing, and a server that takes calls at this address answers it with 405."""
-    from aiquery.errors import Refused
-
     try:
         ai.runtime.wait(ai.runtime.services.client.catalog.get_json(target.url, target.credentials))
     except TransientError as error:
         raise SetupError(
-            f"{str(error).rstrip('.')}. Check the endpoint's url, and that its server is running."
+            f"{sentence(error)} Check the endpoint's url, and that its server is running."
         ) from None
     except Refused as error:
         if error.status == 404 and not any(path in target.url for path in _WORKSPACE_PATHS):
@@ -95,4 +93,4 @@ def _knock(ai: "Registration", target: "Target") -> None:
                 "Some servers do so for a right address too: --ask tells for certain."
             ) from None
     except RowError as error:
-        raise SetupError(f"{str(error).rstrip('.')}. Check the endpoint's url and protocol.") from None
+        raise SetupError(f"{sentence(error)} Check the endpoint's url and protocol.") from None

@@ -40,12 +40,14 @@ def sql(
     """Run SQL with ai_query and the other functions."""
     from aiquery.cli import results
     from aiquery.settings import read_text
+    from aiquery.udfs import DIALECTS
 
     if (query is None) == (file is None):
         raise SetupError("Give the SQL either as an argument or with -f FILE.")
     if retry_unknown and run is None:
         raise SetupError("--retry-unknown resumes a run. Name it with --run.")
-    statements = split_statements(read_text(file) if file else query or "", engine)
+    if not (statements := DIALECTS[engine].statements(read_text(file) if file else query or "")):
+        raise SetupError("The SQL is empty.")
     if explain or dry_run:
         return preview(statements, engine, config, run, explain, dry_run)
     if output:
@@ -99,23 +101,3 @@ def _only_sets_up(ai: "Registration", statement: str) -> bool:
         return calls == 0
     writes_a_call = any(name in statement.lower() for name in ai.runtime.signatures)
     return not writes_a_call or bool({"MACRO", "FUNCTION"} & set(words[:5]))
-
-
-def split_statements(text: str, engine: str) -> list[str]:
-    import sqlglot
-
-    try:
-        tokens = sqlglot.tokenize(text, engine)
-    except sqlglot.TokenError:
-        return [text]  # the engine says what is wrong with it
-    statements, start, is_empty = [], 0, True
-    for token in tokens:
-        if token.token_type == sqlglot.TokenType.SEMICOLON:
-            statements += [] if is_empty else [text[start : token.start]]
-            start, is_empty = token.end + 1, True
-        else:
-            is_empty = False
-    statements += [] if is_empty else [text[start:]]
-    if not statements:
-        raise SetupError("The SQL is empty.")
-    return statements

@@ -9,13 +9,7 @@ from typing import NamedTuple
 from aiquery.client import attempts
 from aiquery.client.caller import Caller
 from aiquery.client.limits import Lane
-from aiquery.errors import (
-    Abandoned,
-    AiQueryError,
-    Refused,
-    RowError,
-    TransientError,
-)
+from aiquery.errors import Abandoned, AiQueryError, Refused, RowError, TransientError
 from aiquery.jsontext import to_json
 from aiquery.protocols.messages import Reply, Request
 
@@ -49,11 +43,8 @@ class Batcher:
         options = request.parameters, request.extra_body
         group = (lane, caller.setup, any(options) and to_json(options))
         batch, records, size = self._open.get(group), len(request.records), len(to_json(request.records))
-        if (
-            not batch
-            or batch.records + records > lane.target.settings.batch_size
-            or batch.size + size > _BATCH_BYTES
-        ):
+        most = lane.target.settings.batch_size
+        if not batch or batch.records + records > most or batch.size + size > _BATCH_BYTES:
             batch = self._open[group] = _Batch()
             task = asyncio.create_task(self._run(group, batch, lane))
             self._tasks.add(task)

@@ -208,12 +208,8 @@ class LiveExchange:
             self._end(None, error)
             if is_post and isinstance(error, NotTaken | Refused | SetupError):
                 await self.caller.not_taken()
-            if (
-                isinstance(error, Refused)
-                and error.status in (404, 405)
-                and data
-                and lane.health.last_success < 0
-            ):
+            is_not_found = isinstance(error, Refused) and error.status in (404, 405)
+            if is_not_found and data and lane.health.last_success < 0:
                 raise SetupError(f"{error} Check its url ({target.shown_url}), protocol and model.") from None
             self.taken |= is_post and not isinstance(error, NotTaken | SetupError)
             raise

@@ -124,14 +124,10 @@ class Health:
         self._end_probe(trial)
 
     def served(self, sent: float, setup: object) -> None:
-        self.reached, self.last_success, self._last_setup_served = (
-            True,
-            time.monotonic(),
-            weakref.ref(setup),
-        )
+        self.reached, self.last_success = True, time.monotonic()
+        self._last_setup_served = weakref.ref(setup)
         self._served += 1
-        if sent > self._newest_served:
-            self._newest_served = sent
+        self._newest_served = max(self._newest_served, sent)
         if self._refusals:
             self._keep_refusals([refusal for refusal in self._refusals if refusal.sent > sent])
         if self._witnesses and (self._outage is None or sent >= self._outage.last_sent):

@@ -81,14 +81,8 @@ class Catalog:
         if declared.url and declared.protocol:
             protocol = PROTOCOLS[declared.protocol]
             url, kind = call_url(declared.url, protocol), default_kind(protocol, declared.model)
-            return Target(
-                name,
-                url,
-                protocol,
-                kind,
-                Declared(declared, self.workspace if declared.auth else None),
-                declared,
-            )
+            credentials = Declared(declared, self.workspace if declared.auth else None)
+            return Target(name, url, protocol, kind, credentials, declared)
         if name == "local":
             return self._local.target(declared)
         if name.startswith("supervisor/"):

@@ -40,8 +40,8 @@ class Target:
         self.mode: Mode = self.settings.mode or self.default_mode or self.protocol.modes[0]
         self.runs_once = self.kind == "agent" and not self.settings.idempotent
         """Whether a request with an unknown outcome must not be sent again."""
-        self.batches = self.protocol.takes != "messages"
-        """Whether one request carries many rows."""
+        self.batches = self.protocol.takes != "messages" and not self.runs_once
+        """Whether one request carries many rows. A failed batch is sent again in halves, so an agent gets none."""
         routing = sorted(
             (name.lower(), value.get_secret_value())
             for name, value in self.settings.headers.items()

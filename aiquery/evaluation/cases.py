@@ -1,4 +1,4 @@
-"""The table to evaluate on: each of its rows is a case."""
+"""Reads the table to evaluate on, once. Each of its rows is a case."""
 
 import contextlib
 import hashlib
@@ -14,6 +14,7 @@ from aiquery.errors import SetupError, excerpt
 from aiquery.evaluation.spill import Spill
 from aiquery.jsontext import to_json
 from aiquery.runtime.numbers import NumberStore
+from aiquery.udfs import Engine, read_batches
 
 _OCCURRENCE = pa.schema({"occurrence": pa.int64()})
 _KEY_ADVICE = "Pass as `key` a column that tells every row apart."
@@ -157,3 +158,25 @@ def text_of(value: Any) -> str:
     if isinstance(value, dict | list | bool):
         return to_json(value).decode()
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def read(engine: Engine, spill: Spill, data: Any, at_once: bool) -> pa.Table:
+    if isinstance(data, str):
+        data = engine.table(data)
+    data = read_batches(data, at_once) or data
+    if isinstance(data, pa.RecordBatchReader):
+        schema = _without_views(data.schema)
+        return spill.table(schema, (batch.cast(schema) for batch in data))
+    if not hasattr(data, "__arrow_c_stream__"):
+        raise SetupError(
+            f"The data must be a table's name, a relation, a DataFrame or an Arrow table, "
+            f"not {type(data).__name__}."
+        )
+    table = pa.table(data)
+    return table.cast(_without_views(table.schema))
+
+
+def _without_views(schema: pa.Schema) -> pa.Schema:
+    """Polars gives text and bytes as views, from which Arrow can neither take nor filter rows."""
+    fields = retyped(pa.struct(schema), pa.string_view(), pa.large_string())
+    return pa.schema(retyped(fields, pa.binary_view(), pa.large_binary()), schema.metadata)

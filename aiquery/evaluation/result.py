@@ -12,7 +12,7 @@ from aiquery.errors import SetupError, excerpt
 from aiquery.evaluation import report
 from aiquery.evaluation.annotations import annotate
 from aiquery.evaluation.answers import Answers
-from aiquery.evaluation.cases import Cases
+from aiquery.evaluation.cases import Cases, read
 from aiquery.evaluation.comparison import Comparison, compare
 from aiquery.evaluation.formats import summary_cells
 from aiquery.evaluation.grid import Grid
@@ -20,7 +20,6 @@ from aiquery.evaluation.pages import render
 from aiquery.evaluation.runner import Runner
 from aiquery.evaluation.scorer import Scorer
 from aiquery.evaluation.scoring import Scorers, check_scorers, named_scorers, note_column, with_scores
-from aiquery.evaluation.sources import read
 from aiquery.evaluation.variants import named_variants
 
 
@@ -144,7 +143,8 @@ def evaluated(
     with runner.running():
         for variant in variants.values():
             variant.check(runner)
-        cases = Cases(runner.spill, read(runner, data), request, expected, key)
+        table = read(runner.engine, runner.spill, data, at_once=runner.on_executors)
+        cases = Cases(runner.spill, table, request, expected, key)
         answers = Answers(runner, cases, variants, repeats)
         check_scorers(runner, named, answers.empty(), cases.expected is not None)
         result = Evaluation(runner, answers.fetch(), list(variants), repeats, cases.expected is not None)

@@ -11,8 +11,7 @@ from aiquery.agents.conversation import Agents
 from aiquery.endpoints.target import Target
 from aiquery.errors import SetupError, excerpt
 from aiquery.functions.results import Codec, Values
-from aiquery.jsontext import Json
-from aiquery.runtime.arguments import json_object
+from aiquery.jsontext import Json, json_object
 from aiquery.runtime.job import Job
 from aiquery.runtime.operation import RESULT, Operation, Result
 from aiquery.runtime.outcome import Row
@@ -94,19 +93,21 @@ class Arguments:
         )
 
 
-@dataclass(frozen=True)
-class Function:
-    signature: Signature
-    bind: Callable[[Arguments], Operation]
+Binder = Callable[[Arguments], Operation]
+SIGNATURES: dict[str, Signature] = {}
+BINDERS: dict[str, Binder] = {}
 
 
-def function(
-    name: str, *parameters: Parameter, plain_type: pa.DataType | None = None
-) -> Callable[[Callable[[Arguments], Operation]], Function]:
-    """Declare a SQL function. Each also takes the arguments that `ai.sql` and `ai.estimate` add."""
-    hidden = (constant("_mark"), column(RESULT), column(LABEL), column(PLACE))
-    signature = Signature(name, (*parameters, *hidden), plain_type or pa.string())
-    return lambda bind: Function(signature, bind)
+def function(*parameters: Parameter, plain_type: pa.DataType | None = None) -> Callable[[Binder], Binder]:
+    """Declare a SQL function of the same name. Each also takes the arguments that `ai.sql` and `ai.estimate` add."""
+
+    def declare(bind: Binder) -> Binder:
+        name, hidden = bind.__name__, (constant("_mark"), column(RESULT), column(LABEL), column(PLACE))
+        SIGNATURES[name] = Signature(name, (*parameters, *hidden), plain_type or pa.string())
+        BINDERS[name] = bind
+        return bind
+
+    return declare
 
 
 def column(name: str, required: bool = False) -> Parameter:

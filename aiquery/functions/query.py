@@ -44,7 +44,7 @@ def _asking(arguments: Arguments, answer: Answer) -> Callable[[Job, Target, Row]
     return ask
 
 
-@function("ai_query", constant("endpoint", required=True), *_QUERY_PARAMETERS)
+@function(constant("endpoint", required=True), *_QUERY_PARAMETERS)
 def ai_query(arguments: Arguments) -> Operation:
     answer, target = Answer.asked_by(arguments), arguments.target()
     check_options(arguments, target)
@@ -54,7 +54,7 @@ def ai_query(arguments: Arguments) -> Operation:
     return operation
 
 
-@function("ai_invoke", column("endpoint", required=True), *_QUERY_PARAMETERS, plain_type=Invocation.type)
+@function(column("endpoint", required=True), *_QUERY_PARAMETERS, plain_type=Invocation.type)
 def ai_invoke(arguments: Arguments) -> Operation:
     if "failOnError" in arguments.constants and arguments.fail_on_error:
         raise SetupError("ai_invoke never fails on a row. Leave out failOnError, or use ai_query.")
@@ -72,7 +72,6 @@ def ai_invoke(arguments: Arguments) -> Operation:
 
 
 @function(
-    "ai_conversation",
     constant("endpoint", required=True),
     column("turns", required=True),
     constant("failOnError"),
@@ -115,6 +114,3 @@ def ai_conversation(arguments: Arguments) -> Operation:
     return arguments.operation(
         target, play, arguments.values(codec_of(_REPLIES)), ("turns",), always_per_row=True
     )
-
-
-FUNCTIONS = (ai_query, ai_invoke, ai_conversation)

@@ -9,11 +9,10 @@ from typing import Any
 from aiquery.endpoints.target import Target
 from aiquery.errors import RowError, SetupError, excerpt
 from aiquery.functions.declaration import Arguments
-from aiquery.jsontext import Json, to_json
+from aiquery.jsontext import Json, json_object, to_json, without_nulls
 from aiquery.protocols.messages import Request
 from aiquery.protocols.table import PROTOCOLS
 from aiquery.protocols.writing import user_message
-from aiquery.runtime.arguments import json_object, without_nulls
 from aiquery.runtime.outcome import Row
 
 _PROTOCOL_OPTIONS = frozenset().union(*(protocol.options for protocol in PROTOCOLS.values()))

@@ -55,18 +55,13 @@ class Values:
     def __init__(self, codec: Codec, fail_on_error: bool) -> None:
         self._codec = codec
         self.fail_on_error = fail_on_error
-        self.type = (
-            codec.type
-            if fail_on_error
-            else pa.struct([("result", codec.type), ("errorMessage", pa.string())])
-        )
+        with_error = pa.struct({"result": codec.type, "errorMessage": pa.string()})
+        self.type = codec.type if fail_on_error else with_error
 
     def pack(self, outcome: Outcome, job: Job) -> bytes:
-        return (
-            self._codec.encode(outcome.value)
-            if outcome.error is None
-            else outcome.error.encode(errors="replace")
-        )
+        if outcome.error is None:
+            return self._codec.encode(outcome.value)
+        return outcome.error.encode(errors="replace")
 
     def unpack(self, entries: Sequence[Entry | None]) -> pa.Array:
         values = self._codec.decode([e.value if e and e.status == "completed" else None for e in entries])
@@ -76,29 +71,25 @@ class Values:
         return pa.StructArray.from_arrays([values, errors], fields=list(self.type), mask=_nulls(entries))
 
 
+def _texts(*names: str) -> dict[str, pa.DataType]:
+    return dict.fromkeys(names, pa.string())
+
+
 class Invocation:
     """All that is known of a call: `ai_invoke`'s result."""
 
     fail_on_error = False
     type = pa.struct(
-        [
-            ("result", pa.string()),
-            ("errorMessage", pa.string()),
-            ("status", pa.string()),
-            ("trace_id", pa.string()),
-            ("agent_trace_id", pa.string()),
-            ("session_id", pa.string()),
-            (
-                "tool_calls",
-                pa.list_(pa.struct([(name, pa.string()) for name in ("name", "arguments", "output")])),
-            ),
-            ("custom_outputs", pa.string()),
-            ("input_tokens", pa.int64()),
-            ("output_tokens", pa.int64()),
-            ("latency_ms", pa.float64()),
-            ("attempts", pa.int32()),
-            ("raw", pa.string()),
-        ]
+        {
+            **_texts("result", "errorMessage", "status", "trace_id", "agent_trace_id", "session_id"),
+            "tool_calls": pa.list_(pa.struct(_texts("name", "arguments", "output"))),
+            "custom_outputs": pa.string(),
+            "input_tokens": pa.int64(),
+            "output_tokens": pa.int64(),
+            "latency_ms": pa.float64(),
+            "attempts": pa.int32(),
+            "raw": pa.string(),
+        }
     )
 
     def pack(self, outcome: Outcome, job: Job) -> bytes:

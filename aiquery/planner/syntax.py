@@ -109,9 +109,7 @@ def find_piece(node: Node) -> Piece | None:
         around = next((above.meta["piece"] for above in ancestors(node) if "piece" in above.meta), None)
         if around and "start" in first and "end" in last:
             return Piece(around.source, first["start"], last["end"] + 1)
-    if (
-        piece is None and isinstance(node, exp.From) and (table := find_piece(node.this))
-    ):  # in DuckDB's `(FROM t)`
+    if piece is None and isinstance(node, exp.From) and (table := find_piece(node.this)):  # as in `(FROM t)`
         keyword = table.source.tokens[table.source.index(table.start) - 1]
         return table._replace(start=keyword.start) if keyword.token_type == TokenType.FROM else None
     return piece

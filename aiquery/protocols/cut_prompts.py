@@ -3,14 +3,14 @@
 The only sign is the usage: fewer tokens than the text can have with any tokenizer.
 """
 
+import re
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 from aiquery.errors import RowError
 from aiquery.jsontext import Json
-from aiquery.protocols import token_bounds
 from aiquery.protocols.messages import Reply, Request
-from aiquery.protocols.token_bounds import CHARACTERS_A_TOKEN
 
 _SMALLEST_CONTEXT = 128
 # Where Ollama cuts: at a context of a usual size or at half of it, give or take the template's tokens.
@@ -23,6 +23,17 @@ _OWN_CHOICES = frozenset(
      "prompt"}
 )  # fmt: skip
 
+CHARACTERS_A_TOKEN = 4
+"""What a server without a tokenizer goes by."""
+
+_MARGIN = 0.9
+_PACKED_BYTES_A_TOKEN = 5
+# Vowel signs are among these, so they must not part a word.
+_FOREIGN_NON_LETTERS = re.compile(r"[^\x00-\x7f\w]+")
+_WORD_SHAPES = bytes(ord("w" if chr(byte).isalnum() or byte > 127 else " ") for byte in range(256))
+# A word, a number, or the punctuation after one, unless it can join the next word as in `.com`.
+_PIECE = re.compile(r"[^\W\d_]+(?:['_][^\W\d_]+)*|\d+|(?<=[^\W_])[^\w\s'](?!\w)")
+
 
 def prompt_problem(reply: Reply, request: Request) -> str | None:
     read = reply.input_tokens or 0
@@ -30,11 +41,11 @@ def prompt_problem(reply: Reply, request: Request) -> str | None:
         return None
     text = "\n".join(prompt_texts(request))
     if read in _USUAL_CUTS:
-        least = max(token_bounds.by_pieces(text), token_bounds.by_information(text))
+        least = max(_least_by_pieces(text), _least_by_information(text))
     elif (estimate := len(text) // CHARACTERS_A_TOKEN) > read:
         # Packing is slow, and prose with a few accents has no need of it.
-        packed = token_bounds.by_information(text) if len(text) > 6 * read else 0
-        least = max(token_bounds.by_words(text), min(estimate, packed))
+        packed = _least_by_information(text) if len(text) > 6 * read else 0
+        least = max(_least_by_words(text), min(estimate, packed))
     else:
         return None
     is_cut = read < least and read + _cached_tokens(reply.raw) < least
@@ -47,7 +58,7 @@ def mark_cut_texts(reply: Reply, request: Request) -> None:
     if read < _SMALLEST_CONTEXT or sum(map(len, texts)) <= read * CHARACTERS_A_TOKEN:
         return
     # An embedding model may read a long run of unknown characters as one token, so only words count.
-    least = list(map(token_bounds.by_words, texts))
+    least = list(map(_least_by_words, texts))
     if sum(least) <= read or _is_own_choice(request) or reply.predictions is None:
         return
     context = _largest_share(least, read)
@@ -102,3 +113,25 @@ def _problem(read: str, least: int) -> str:
         f"The server cut the input to fit its context size: it read {read} tokens of {least} or more. "
         "Shorten the input, or raise the server's context size (on Ollama, OLLAMA_CONTEXT_LENGTH)."
     )
+
+
+def _least_by_words(text: str) -> int:
+    """Quick, and low enough for a server that only counts words or characters."""
+    shapes = b" " + _plain(text).encode().translate(_WORD_SHAPES, delete=b"'_")
+    return min(int(shapes.count(b" w") * _MARGIN), len(text) // CHARACTERS_A_TOKEN)
+
+
+def _least_by_pieces(text: str) -> int:
+    """Closer to the truth, for a server that has a tokenizer. No token spans two of these pieces."""
+    return int(len(_PIECE.findall(_plain(text))) * _MARGIN)
+
+
+def _least_by_information(text: str) -> int:
+    """For scripts without spaces: a token carries only so many bits. Repetition packs to nearly nothing."""
+    if text.isascii():
+        return 0
+    return len(zlib.compress(text.encode(errors="replace"))) // _PACKED_BYTES_A_TOKEN
+
+
+def _plain(text: str) -> str:
+    return text if text.isascii() else _FOREIGN_NON_LETTERS.sub("", text)

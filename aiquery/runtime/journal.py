@@ -73,6 +73,10 @@ class RunSummary:
     failed: int
 
 
+def _checksum(key: bytes, value: bytes) -> int:
+    return zlib.crc32(value, zlib.crc32(key))
+
+
 class Journal:
     """Use it from one thread. Several processes can share its file.
 
@@ -142,7 +146,7 @@ class Journal:
                     f"WHERE run = ? AND key IN ({','.join('?' * len(chunk))})",
                     (self._id_in_file(run), *chunk),
                 ):
-                    if not isinstance(value, bytes) or zlib.crc32(value, zlib.crc32(key)) != checksum:
+                    if not isinstance(value, bytes) or _checksum(key, value) != checksum:
                         raise sqlite3.DatabaseError("a stored answer does not match its checksum")
                     found.setdefault(key, {})[name] = Entry(run, key, name, status, statement, value)
         return found
@@ -150,18 +154,7 @@ class Journal:
     def write(self, entries: Sequence[Entry]) -> None:
         """All or none. An entry is never replaced."""
         with self._current_file().transaction() as db:
-            rows = [
-                (
-                    self._id_in_file(run),
-                    key,
-                    name,
-                    status,
-                    statement,
-                    zlib.crc32(value, zlib.crc32(key)),
-                    value,
-                )
-                for run, key, name, status, statement, value in entries
-            ]
+            rows = [(self._id_in_file(e.run), *e[1:5], _checksum(e.key, e.value), e.value) for e in entries]
             db.executemany(_ADD_ENTRY, rows)
 
     def runs(self) -> list[RunSummary]:

@@ -33,12 +33,7 @@ class RunBlock:
                 f'A named run cannot hold with placement="executors". Write the results to a table, and send only '
                 f"the rows that it lacks. Or: {ONLY_ON_THE_DRIVER}"
             )
-        if (
-            not isinstance(name, str)
-            or not name.strip()
-            or not name.isprintable()
-            or len(name) > _LONGEST_NAME
-        ):
+        if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= _LONGEST_NAME):
             raise SetupError(f"A run's name must be 1 to {_LONGEST_NAME} printable characters on one line.")
         self._runtime, self._name, self._retry_unknown = runtime, name, retry_unknown
         self._at_its_edges = at_its_edges

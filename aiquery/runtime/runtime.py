@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from aiquery.errors import AiQueryError, CancelledError
 from aiquery.runtime import interrupts
-from aiquery.runtime.advice import advised
 from aiquery.runtime.journal import Entry
 from aiquery.runtime.operation import Operation
 from aiquery.runtime.rows import Batch, batch_of
+from aiquery.runtime.runs import advised
 from aiquery.runtime.scheduler import Scheduler
 from aiquery.runtime.services import Services
 from aiquery.runtime.statements import Claim, Execution, Statement, Statements

@@ -16,13 +16,12 @@ from aiquery.errors import (
     excerpt,
 )
 from aiquery.runtime import collector
-from aiquery.runtime.advice import advised
 from aiquery.runtime.journal import ANSWER, Entry
 from aiquery.runtime.keys import Elsewhere, Keyed
 from aiquery.runtime.operation import Call
 from aiquery.runtime.outcome import Outcome, Paused
 from aiquery.runtime.row_job import RowJob
-from aiquery.runtime.runs import Run
+from aiquery.runtime.runs import Run, advised
 from aiquery.runtime.services import Services
 from aiquery.runtime.statements import Claim
 

@@ -132,15 +132,8 @@ class CallTrace:
         attributes.update((name, value) for name, value in known.items() if value is not None)
         if not self._tokens_in_children:
             self.add_tokens(attributes, call.input_tokens, call.output_tokens)
-        root = Span(
-            self.trace_id,
-            self.span_id,
-            self._parent_id,
-            call.function,
-            call.started_ns or 0,
-            0,
-            attributes,
-        )
+        began = call.started_ns or 0
+        root = Span(self.trace_id, self.span_id, self._parent_id, call.function, began, 0, attributes)
         self.end(root, outcome.error)
 
         metadata = {"aiquery.function": call.function} | (

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from aiquery.client.limits import concurrency
 from aiquery.errors import AiQueryError, CancelledError
-from aiquery.runtime.advice import advised
 from aiquery.runtime.journal import Entry
 from aiquery.runtime.keys import keyed
 from aiquery.runtime.rows import Batch
+from aiquery.runtime.runs import advised
 from aiquery.runtime.scheduler import Scheduler
 from aiquery.runtime.services import Services
 from aiquery.runtime.statements import Claim, Statements

@@ -54,8 +54,6 @@ class Guard:
                 401, "Send the server's API key as a bearer token.", {"WWW-Authenticate": "Bearer"}
             )
         has_body = headers.get("content-length", "0") != "0" or "transfer-encoding" in headers
-        if (
-            has_body
-            and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json"
-        ):
+        content_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+        if has_body and content_type != "application/json":
             raise HttpError(415, "Send the body as application/json.")

@@ -9,7 +9,7 @@ from aiohttp import web
 
 import aiquery
 from tests.stand_ins.counting import CountingServer, chat_reply, echo, status
-from udfs.spark.certificate import self_signed
+from udfs.spark.relay import self_signed
 
 QUOTA = {"error": {"message": "You exceeded your quota", "type": "insufficient_quota"}}
 

@@ -1,9 +1,4 @@
-import os
-
 import pytest
-
-# For a user, a bug in a rule only leaves the query unplanned. Child processes inherit this too.
-os.environ["AIQUERY_RAISE_PLANNER_BUGS"] = "1"
 
 
 @pytest.fixture

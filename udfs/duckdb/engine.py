@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import itertools
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -69,15 +68,8 @@ class DuckDBEngine(Engine):
         self.connection.extract_statements(sql)
 
     def split_script(self, sql: str) -> list[str]:
-        import sqlglot
-
-        try:
-            tokens = sqlglot.tokenize(sql, "duckdb") if ";" in sql else []
-        except sqlglot.errors.SqlglotError:
-            return [sql]
-        groups = itertools.groupby(tokens, lambda token: token.token_type == sqlglot.TokenType.SEMICOLON)
-        statements = [list(group) for is_semicolon, group in groups if not is_semicolon]
-        return [sql[own[0].start : own[-1].end + 1] for own in statements] if len(statements) > 1 else [sql]
+        statements = DUCKDB.statements(sql) if ";" in sql else []
+        return [statement.strip() for statement in statements] if len(statements) > 1 else [sql]
 
     def is_pure(self, function: str) -> bool:
         return function in _pure_functions()

@@ -86,9 +86,8 @@ def _from_node(call: Any, arguments: list[tuple[str, Any]]) -> list[tuple[bool, 
         def spelt(part: Any) -> Any:
             if not isinstance(part, exp.Column):
                 return part
-            names = [
-                word.name.lower() if word.name.isascii() else word.name for word in part.parts
-            ]  # "É" is not "é"
+            # To DuckDB, "É" is not "é".
+            names = [word.name.lower() if word.name.isascii() else word.name for word in part.parts]
             return exp.column(".".join(names if with_tables else names[-1:]))
 
         return id(node), *((name, value.unnest().transform(spelt).sql()) for name, value in arguments)

@@ -83,10 +83,8 @@ class Analyzer:
         zone = self._class("scala.Some")("UTC")
         as_json = self._class(_EXPRESSIONS + "StructsToJson")(no_options, self._struct(constants), zone)
         # Only the optimizer makes `nvl`, `current_date` and their like ready to evaluate.
-        to_seq, identifier = (
-            self._class("PythonUtils").toSeq,
-            self._object(_EXPRESSIONS + "NamedExpression").newExprId(),
-        )
+        to_seq = self._class("PythonUtils").toSeq
+        identifier = self._object(_EXPRESSIONS + "NamedExpression").newExprId()
         named = self._class(_EXPRESSIONS + "Alias")(
             as_json, "json", identifier, to_seq([]), self._object("scala.None"), to_seq([])
         )

@@ -6,6 +6,7 @@ driver answers with results and how many more rows it would take. That is the ba
 
 import contextlib
 import dataclasses
+import datetime
 import hmac
 import json
 import secrets
@@ -17,7 +18,6 @@ import pyarrow.flight as flight
 
 from ..contract import Host, Usage, UsageError
 from .calls import Calls, Source
-from .certificate import self_signed
 
 _SERVER_NAME = "aiquery-relay"
 # Executors reach the driver directly, and a dead peer is noticed within a minute.
@@ -163,3 +163,24 @@ def _decode(message: pa.Buffer) -> tuple[dict[str, Any], pa.RecordBatch | None]:
 
 def _bracketed(host: str) -> str:
     return f"[{host}]" if ":" in host and not host.startswith("[") else host
+
+
+def self_signed(host: str) -> tuple[bytes, bytes]:
+    """A throwaway certificate and its key, as PEM. Workers get it through Spark, and trust it alone."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, host)])
+    now = datetime.datetime.now(datetime.UTC)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+        .not_valid_before(now - datetime.timedelta(days=1))
+        .not_valid_after(now + datetime.timedelta(days=3650))
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName(host)]), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return certificate.public_bytes(pem), private

@@ -94,10 +94,8 @@ def _rehearse(runtime: Runtime, engine: Engine, sql: str, params: Parameters) ->
     }
     source = tokens.renamed(source, {name: PREFIX + signature.name for name, signature in real.items()})
 
-    counter, counting = (
-        CallCounter(runtime, functions, tokens.comparable_text(sql, params)),
-        copy.copy(engine),
-    )
+    counter = CallCounter(runtime, functions, tokens.comparable_text(sql, params))
+    counting = copy.copy(engine)
     counting.install(counter, Options())
     with contextlib.closing(counting.functions):
         text = source.text
