@@ -91,6 +91,7 @@ class Runner:
         order = [parameter.name for parameter in runtime.signatures[function].parameters]
         columns = tuple(name for name in order if name in first.column_names)
         usage = Usage(function, json.dumps(constants), columns)
+        runtime.bind(usage)  # which notes the caller's span
         stream = runtime.open_stream(usage, Task(f"evaluation {result}", result, reading="once"))
         arguments = (batch.select(columns) for batch in itertools.chain([first], batches))
         for _, answers in with_answers(stream, arguments, whole=True):

@@ -44,11 +44,14 @@ def test_a_rule_does_what_its_docstring_shows(ai, name):
     example = EXAMPLE.search(rule.__doc__)
     planner = Planner(ai.runtime, ai.engine)
     planner.expect(example["before"])
-    # These two only show through another rule.
+    # Some rules only change a SELECT's clauses, and one needs a SELECT that has been written anew.
     writing = (rewrite.RULES[-1][0], as_it_stands)
-    rules = {"write_out_aliases": [(walk, rule), writing], "store_before_a_product": [writing, (walk, rule)]}
+    rules = {
+        "write_out_aliases": [(walk, rule), writing],
+        "store_before_a_product": [writing, (walk, rule)],
+    }.get(name, [(walk, rule), (writing[0], lambda query, select: None)])
     query = planner.query(Source(example["before"], ai.engine.dialect))
-    assert words(rewrite.rewritten(query, rules.get(name, [(walk, rule)])).sql()) == words(example["after"])
+    assert words(rewrite.rewritten(query, rules).sql()) == words(example["after"])
 
 
 @each_rule
