@@ -4,7 +4,7 @@ AiQueryError
 ├── SetupError        a mistake in set-up; stops the statement, whatever `failOnError` says
 ├── RowError          one row has no usable answer; data, or a stop when `failOnError` is true
 ├── UnavailableError  the endpoint serves nothing for longer than `outage_timeout`
-├── BudgetError       `max_calls` or `max_tokens` is spent
+├── BudgetError       `max_calls`, `max_tokens` or `max_cost` is spent
 ├── CancelledError    Ctrl-C or `ai.cancel()`
 └── JournalError      the journal cannot be read or written
 """
@@ -32,7 +32,7 @@ class UnavailableError(AiQueryError):
 
 
 class BudgetError(AiQueryError):
-    """The registration's `max_calls` or `max_tokens` is spent."""
+    """The registration's `max_calls`, `max_tokens` or `max_cost` is spent."""
 
 
 class CancelledError(AiQueryError):

@@ -40,6 +40,7 @@ def mapped(runtime: Runtime, data: Any, output: str, given: Mapping[str, Any]) -
             stream, _slices(reader), lambda rows: _arguments(rows, columns, is_labelled)
         ):
             yield pa.record_batch([*rows.columns, answers], schema=schema)
+        runtime.sum_up()
 
     return pa.RecordBatchReader.from_batches(schema, answered())
 

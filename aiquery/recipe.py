@@ -77,7 +77,7 @@ def executor_host(recipe: Recipe, engine: udfs.Engine) -> ExecutorHost | None:
         raise SetupError(_NOT_POSSIBLE[settings.placement])
     if settings.placement == "driver":
         return None
-    if settings.max_calls is not None or settings.max_tokens is not None:
+    if (settings.max_calls, settings.max_tokens, settings.max_cost) != (None, None, None):
         raise SetupError(
             f'A budget cannot hold with placement="executors". Bound the rows with LIMIT. Or: {ONLY_ON_THE_DRIVER}'
         )

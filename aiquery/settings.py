@@ -12,6 +12,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -28,11 +29,17 @@ from tracing_tables import Destination
 CONFIG_FILE = Path("aiquery.toml")
 ONLY_ON_THE_DRIVER = 'Use placement="driver" (the default) on classic Spark, or DuckDB.'
 
+_ADDRESS_AND_KEY = (
+    " A provider needs no settings: set its variable, such as OPENAI_API_KEY, and write 'openai/<model>' in SQL. "
+    'For another server, pass endpoints={"mine": {"url": "https://host/v1", "protocol": "chat", "model": "<model>", '
+    '"api_key_env": "MY_KEY"}}, where MY_KEY is the variable that holds the key.'
+)
+
 Kind = Literal["model", "agent"]
 Mode = Literal["sync", "stream", "background"]
 
 
-def _web_address(url: str) -> str:
+def web_address(url: str) -> str:
     parts = urlsplit(url)
     has_host = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     if not has_host or re.search(r"\s", url):
@@ -48,11 +55,9 @@ def _header_value(value: SecretStr) -> SecretStr:
     return value
 
 
-Url = Annotated[str, AfterValidator(_web_address)]
-Headers = dict[
-    Annotated[str, Field(pattern=r"^[\w!#$%&'*+.^`|~-]+$")],
-    Annotated[SecretStr, AfterValidator(_header_value)],
-]
+Url = Annotated[str, AfterValidator(web_address)]
+HeaderName = Annotated[str, Field(pattern=r"^[\w!#$%&'*+.^`|~-]+$")]
+Headers = dict[HeaderName, Annotated[SecretStr, AfterValidator(_header_value)]]
 
 
 class Model(BaseModel):
@@ -66,6 +71,8 @@ class SignIn(Model):
 
     api_key_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = None
     """The environment variable that holds a bearer token. It is read for each request."""
+    api_key_header: HeaderName | None = None
+    """The header that gets that key as it is, such as `api-key`."""
     auth: Literal["databricks"] | None = None
     """Sign in with the configured Databricks workspace's credentials."""
     headers: Headers = {}
@@ -95,6 +102,8 @@ class Endpoint(SignIn):
     """An agent gets a call for every row and is never retried blindly. A model's equal calls are shared."""
     model: str | None = None
     """Sent as the request's `model`."""
+    model_parameters: dict[str, JsonValue] = {}
+    """Defaults for each call's `modelParameters`."""
     mode: Mode | None = None
     """How the answer is awaited."""
     idempotent: bool = False
@@ -110,7 +119,9 @@ class Endpoint(SignIn):
     batch_size: PositiveInt = 128
     """Rows in one request to an embedding endpoint or a custom model."""
     input_price: NonNegativeFloat | None = None
-    """The price of a million input tokens."""
+    """The price of a million input tokens, in US dollars. It wins over the provider's listed one."""
+    cached_input_price: NonNegativeFloat | None = None
+    """The price of a million that come from the server's prompt cache."""
     output_price: NonNegativeFloat | None = None
     """The price of a million output tokens."""
 
@@ -119,6 +130,15 @@ class Endpoint(SignIn):
         if self.url and not self.protocol:
             raise ValueError('needs a protocol, such as "chat" or "responses"')
         return self
+
+    @field_validator("model_parameters")
+    @classmethod
+    def _only_parameters(cls, parameters: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if parameters.keys() & {"stream", "background"}:
+            raise ValueError("cannot set stream or background: set `mode` instead")
+        if not isinstance(parameters.get("temperature", 0), int | float):
+            raise ValueError("temperature must be a number")
+        return parameters
 
 
 class Otlp(SignIn):
@@ -197,6 +217,8 @@ class Settings(Model):
     max_tokens: NonNegativeInt | None = None
     """No new call starts once this registration has used this many tokens."""
 
+    max_cost: NonNegativeFloat | None = None
+    """The most US dollars that this registration spends."""
     state_dir: Path = Path(".aiquery/state")
     """The journal's folder, on a local disk."""
     warehouse: Path = Path(".aiquery/warehouse")
@@ -278,7 +300,9 @@ def load_settings(config: str | Path | None, overrides: Mapping[str, Any]) -> Se
         return Settings.model_validate(values)
     except ValidationError as error:
         where = f" (settings from {path} are included)" if path else ""
-        raise SetupError(f"Bad settings{where}: {describe(error)}.") from None
+        keys = {str(key) for problem in error.errors() for key in problem["loc"][-1:]}
+        advice = _ADDRESS_AND_KEY if keys & {"base_url", "api_base", "api_key"} else ""
+        raise SetupError(f"Bad settings{where}: {describe(error)}.{advice}") from None
 
 
 def describe(error: ValidationError) -> str:

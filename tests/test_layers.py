@@ -13,4 +13,6 @@ ASKS_FOR_THE_ENGINE = re.compile(
 def test_nothing_above_the_adapters_asks_which_engine_it_has():
     assert ASKS_FOR_THE_ENGINE.search('if engine.name == "spark":')
     files = Path(aiquery.__file__).parent.rglob("*.py")
-    assert [line for f in files for line in f.read_text().splitlines() if ASKS_FOR_THE_ENGINE.search(line)] == []
+    assert [
+        line for f in files for line in f.read_text().splitlines() if ASKS_FOR_THE_ENGINE.search(line)
+    ] == []

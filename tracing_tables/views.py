@@ -44,7 +44,7 @@ def calls_query(sql: Dialect, folders: Folders) -> str:
                 {attribute("input_tokens", BIGINT)}, {attribute("output_tokens", BIGINT)},
                 {attribute("cost", DOUBLE)},
                 CASE WHEN s.status.code = 'STATUS_CODE_ERROR' THEN s.status.message END AS error,
-                trace_id, s.time
+                trace_id, s.time, {attribute("cached_tokens", BIGINT)}
             FROM {sql.files(folders.table(schema.SPANS))} AS s
             WHERE contains(attributes, '"aiquery.run"')
         ) WHERE run IS NOT NULL"""

@@ -76,7 +76,7 @@ class OwnLoop(AgentLoop):
     async def _use_decisions(self, request: Request, history: History) -> None:
         """An approved call has one result, whatever request brings it. The same request has one response."""
         job = self._job
-        asked = [request.messages, request.instructions, request.images, request.response_format]
+        asked = [request.messages, request.instructions, request.files, request.response_format]
         options = [self._target.identity, request.parameters, request.extra_body, sorted(self._tools)]
         self._step = approvals.digest([asked, options])
         steps = [await self._step_of_decided(call, approved) for call, approved in history.decided]

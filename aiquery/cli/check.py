@@ -29,6 +29,8 @@ def check(
     config: ConfigOption = None,
 ) -> None:
     """Show where a name leads and whether it answers. An agent runs only with --ask."""
+    from aiquery.endpoints.prices import dollars
+
     with registered("duckdb", config, outage_timeout=0) as ai:
         target = ai.runtime.resolve(name)
         called = target.loop_over or target
@@ -38,6 +40,10 @@ def check(
         _show("kind", target.kind)
         if target.model:
             _show("model", target.model)
+        rates = called.price.rates()
+        if rates.input is not None:
+            output = "" if rates.output is None else f", and {dollars(rates.output)} for output"
+            _show("price", f"{dollars(rates.input)} for a million input tokens{output}")
         try:
             ai.runtime.wait(called.credentials.headers())
         finally:

@@ -44,6 +44,8 @@ def registered(
         connection = stack.enter_context(_CONNECT[engine]())
         ai = stack.enter_context(register(connection, config=config, **overrides))
         named = None if run is None else stack.enter_context(ai.run(run, retry_unknown=retry_unknown))
+        progress = ai.runtime.services.progress
+        progress.holds_summaries = True
         try:
             yield ai
         except (Exception, KeyboardInterrupt) as error:
@@ -53,9 +55,7 @@ def registered(
             ):
                 raise cancelled from None
             raise
-        progress = ai.runtime.services.progress
-        if progress.done or progress.failed:
-            progress.say(progress.line(0))
+        ai.runtime.sum_up()
         if named and named.reused and not progress.visible:
             print(named.report(), file=sys.stderr)
 

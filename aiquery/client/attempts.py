@@ -1,7 +1,6 @@
 """Decides whether and when a call is tried again. A retry never runs an agent twice."""
 
 import asyncio
-import functools
 import time
 from collections.abc import Sequence
 
@@ -23,6 +22,7 @@ from aiquery.errors import (
 from aiquery.http.retrying import LONGEST_DELAY_SECONDS, given_up, retry_delay, retrying
 from aiquery.protocols.messages import Reply, Request
 
+_A_MODEL = ' If it is a plain model, declare kind = "model".'
 _CONNECTS_TO_A_NEW_ENDPOINT = 3
 # In units of `retry_delay`, for a row that gets one 429 after another while the rest are served.
 _LONGEST_FREE_WAIT = 8
@@ -36,32 +36,38 @@ async def send(lane: Lane, request: Request, callers: Sequence[Caller], more_to_
         caller.got_slot()
     target = lane.target
     exchange = LiveExchange(lane, await target.start() if target.start else target.url, callers)
-    attempts = _Attempts(exchange, more_to_try)
+    attempts = _Attempts(exchange, request, more_to_try)
     try:
-        return await retrying(functools.partial(attempts.make, request), attempts.recover)
+        return await retrying(attempts.make, attempts.recover)
     finally:
         lane.health.leave(attempts.trial)
         if exchange.charged and not exchange.taken:
             lane.budget.calls -= 1
+        # A request that got no reply may be billed all the same.
+        if exchange.expected_cost and not exchange.may_have_started:
+            lane.budget.cost -= exchange.expected_cost
 
 
 class _Attempts:
     """Those of one call."""
 
-    _counted = 0
+    _counted = _lessons = 0
 
-    def __init__(self, exchange: LiveExchange, more_to_try: bool) -> None:
+    def __init__(self, exchange: LiveExchange, request: Request, more_to_try: bool) -> None:
+        self._request = request
         self.exchange, self.lane, self.caller = exchange, exchange.lane, exchange.caller
         self.trial = self.lane.health.enter(self.caller)
         self._more_to_try = more_to_try
         self._last_failure = time.monotonic()
 
-    async def make(self, request: Request) -> Reply:
+    async def make(self) -> Reply:
         exchange, protocol = self.exchange, self.lane.target.protocol
         if self.lane.health.paused:
             await self._wait_for_endpoint(has_slot=True)
         for caller in exchange.callers:
             caller.attempting()
+        self._lessons = exchange.quirks.lessons
+        request = self._request if exchange.is_agent else exchange.quirks.adapted(self._request)
         reply = await protocol.attempt(exchange, request)
         # A run that ended in a failure would only report it again.
         failure = (
@@ -70,6 +76,7 @@ class _Attempts:
             and protocol.failure_under_200(reply.raw, exchange.is_agent)
         )
         self._count_tokens(reply, bool(failure))
+        self._count_cost(reply)
         reply = exchange.without_secrets(reply)
         self.caller.replied(reply)
         if failure:
@@ -92,12 +99,35 @@ class _Attempts:
             self._count(error)
             await self._give_up_if_due(error)
             return await self._back_off(error)
+        if isinstance(error, Refused) and self._has_learnt(error):
+            return None
         # A poll holds nothing of the row's.
         if exchange.posted and (
             isinstance(error, Refused) or (isinstance(error, Unauthorized) and error.forbidden)
         ):
             raise await refusals.verdict(exchange, self.trial, error, self._more_to_try)
         raise error
+
+    def _has_learnt(self, error: Refused) -> bool:
+        """Whether a model's server would now get another request than the one that it has refused."""
+        exchange, quirks = self.exchange, self.exchange.quirks
+        if exchange.is_agent or exchange.body is None or error.status not in (400, 404, 422):
+            return False
+        if quirks.lessons == self._lessons:
+            quirks.learn(str(error), self._request, exchange.body)
+        return quirks.lessons != self._lessons
+
+    def _count_cost(self, reply: Reply) -> None:
+        exchange, lane = self.exchange, self.lane
+        cost = reply.cost = lane.target.price.of(reply)
+        if cost is not None:
+            lane.activity.cost = (lane.activity.cost or 0) + cost
+        elif lane.budget.max_cost is not None:  # without reported usage, it goes by the size of the text
+            cost = lane.target.price.of_tokens(round(exchange.estimated_tokens), len(reply.text or "") // 4)
+        if cost is not None:
+            lane.budget.cost += cost - exchange.expected_cost
+            exchange.expected_cost = 0
+            lane.usual_cost = cost if lane.usual_cost is None else (7 * lane.usual_cost + cost) / 8
 
     def _count_tokens(self, reply: Reply, has_failed: bool) -> None:
         lane, estimated = self.lane, self.exchange.estimated_tokens
@@ -153,9 +183,10 @@ class _Attempts:
         if may_be_the_rows or is_spent:
             await lane.health.remember(self.caller, error.status)
         if isinstance(error, OutcomeUnknown) and exchange.run_id is None and lane.target.runs_once:
+            may_be_a_model = bool(lane.target.model and not lane.target.settings.kind)
             error.args = (
                 f"{sentence(error)} The agent may have run, so it is not called again. "
-                "If running twice is safe, declare the endpoint idempotent.",
+                "If running twice is safe, declare the endpoint idempotent." + _A_MODEL * may_be_a_model,
             )
             raise error
         if is_spent:

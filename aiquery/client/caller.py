@@ -90,6 +90,7 @@ class Activity:
 
     tokens = 0
     retried = 0
+    cost: float | None = None
 
     def outage_began(self, name: str, since: str, cause: str) -> None:
         logger.warning(

@@ -1,16 +1,24 @@
 """`send(target, request)`."""
 
 import asyncio
+import contextlib
 
 from aiquery.client import attempts
 from aiquery.client.batching import Batcher
 from aiquery.client.caller import Activity, Caller
 from aiquery.client.limits import Budget, Lane
+from aiquery.client.scouts import (
+    SECONDS_FOR_A_REFUSAL,
+    SECONDS_FOR_A_SHORT_ANSWER,
+    SECONDS_FOR_AN_ANSWER,
+    Scout,
+)
 from aiquery.endpoints.catalog import Catalog
 from aiquery.endpoints.target import Target
 from aiquery.errors import Abandoned, SetupError
 from aiquery.http.transport import Transport
 from aiquery.protocols.messages import Reply, Request
+from aiquery.protocols.quirks import CAPS
 from aiquery.settings import Settings
 
 
@@ -28,19 +36,24 @@ class Client:
         self._transport = Transport(settings.max_reply_bytes)
         self.catalog = Catalog(settings, self._transport)
         self._activity = activity or Activity()
-        self._budget = Budget(settings.max_calls, settings.max_tokens)
+        self._budget = Budget(settings.max_calls, settings.max_tokens, settings.max_cost)
         self._batcher = Batcher()
         self._lanes: dict[Target, Lane] = {}
 
     async def send(self, target: Target, request: Request, caller: Caller | None = None) -> Reply:
         """The reply, which may report a `problem`. An agent is never sent a request that it may have run."""
-        if target not in self._lanes:
-            self._lanes[target] = Lane(
-                target, self.settings, self.shares, self._transport, self._budget, self._activity
-            )
-        send = self._batcher.send if target.batches else _send_alone
         try:
-            return await send(self._lanes[target], request, caller or Caller())
+            lane, caller = self._lanes.get(target) or self._open_lane(target), caller or Caller()
+            request = target.with_defaults(request)
+            if target.batches:
+                return await self._batcher.send(lane, request, caller)
+            request, scouts = await _scouts_for(lane, request) if target.kind == "model" else (request, [])
+            if not scouts:
+                return await _send_alone(lane, request, caller)
+            async with contextlib.AsyncExitStack() as stack:
+                for scout, seconds in scouts:
+                    await stack.enter_async_context(scout.ahead(seconds))
+                return await _send_alone(lane, request, caller)
         except SetupError as error:
             raise SetupError(f"Endpoint '{target.name}': {error}") from None
 
@@ -50,6 +63,28 @@ class Client:
     async def close(self) -> None:
         self.catalog.close()
         await self._transport.close()
+
+    def _open_lane(self, target: Target) -> Lane:
+        lane = Lane(target, self.settings, self.shares, self._transport, self._budget, self._activity)
+        self._lanes[target] = lane
+        return lane
+
+
+async def _scouts_for(lane: Lane, request: Request) -> tuple[Request, list[tuple[Scout, float]]]:
+    """The request with its shared part marked, and whom it follows for how long, unless it is the first."""
+    quirks, scouts = lane.target.quirks, []
+    if quirks.caching:
+        request, warming = await lane.shared_parts.marked(request)
+        scouts += [(warming, SECONDS_FOR_AN_ANSWER)] if warming else []
+    if lane.budget.max_cost is not None:
+        scouts.append((lane.scouts["cost"], SECONDS_FOR_AN_ANSWER))
+    if request.response_format or request.actor or (request.parameters and request.parameters.keys() & CAPS):
+        has_format = bool(request.response_format)
+        # At a server that ignores schemas, each row that went too soon would be paid for twice.
+        is_in_doubt = has_format and quirks.keeps_to_schemas is None
+        scout = lane.scouts[has_format, *request.parameters.keys() & CAPS, bool(request.actor)]
+        scouts.append((scout, SECONDS_FOR_A_SHORT_ANSWER if is_in_doubt else SECONDS_FOR_A_REFUSAL))
+    return request, [(scout, seconds) for scout, seconds in scouts if not scout.is_back]
 
 
 async def _send_alone(lane: Lane, request: Request, caller: Caller) -> Reply:

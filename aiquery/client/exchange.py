@@ -47,12 +47,16 @@ class LiveExchange:
     """The last request's place in the pacer."""
     posted = False
     """Whether that request was a POST."""
+    body: Json | None = None
+    expected_cost = 0.0
+    """What the budget holds for it until its cost is known."""
     _got_reply = False
     _poll_seconds = _FIRST_POLL_SECONDS
 
     def __init__(self, lane: Lane, url: str, callers: Sequence[Caller]) -> None:
         self.lane, self.callers, self.caller = lane, callers, callers[0]
         self.model, self.mode = lane.target.model, lane.target.mode
+        self.quirks = lane.target.quirks
         self.is_agent = lane.target.kind == "agent"
         self.trace_destination = self.caller.trace_destination
         self.state: dict[str, Any] = {}
@@ -174,7 +178,7 @@ class LiveExchange:
         lane, most_bytes = self.lane, self.lane.settings.max_request_bytes
         self.count_as_served()
         data = None if body is None else to_json(body)
-        self.posted = data is not None
+        self.posted, self.body = data is not None, body
         if data and len(data) > most_bytes:
             raise RowError(
                 f"The request has {len(data)} bytes, over max_request_bytes={most_bytes}. "
@@ -182,14 +186,18 @@ class LiveExchange:
             )
         tokens = lane.pacer.estimate(len(data)) if data and not self.charged else 0
         check_wanted = self.check_wanted if data else self.check_wanted_or_running
-        self.sent = lane.pacer.pass_now(tokens) or await lane.pacer.wait(tokens, check_wanted)
+        cap = _cap(body) if body else 0
+        self.sent = lane.pacer.pass_now(tokens, cap) or await lane.pacer.wait(tokens, cap, check_wanted)
 
         def send(credentials: Mapping[str, str]) -> Awaitable[Response]:
             if credentials and credentials not in self._credentials:
                 self._credentials.append(credentials)
+                if key := credentials.get(lane.target.settings.api_key_header or ""):
+                    self._credentials.append({"key": key})  # the header's own name may not show what it is
             check_wanted()
             if data and not self.charged:
-                lane.budget.charge()
+                lane.budget.charge(expected := lane.expected_cost(tokens))
+                self.expected_cost += expected
                 self.charged, self.estimated_tokens = True, tokens
             return self._send(self._below(path), data, {**(extra_headers or {}), **credentials})
 
@@ -203,7 +211,10 @@ class LiveExchange:
         now = lane.health.open_requests[self] = time.monotonic()
         self.deadline = self.deadline or now + lane.settings.background_timeout
         try:
-            response = await lane.transport.open(url, data, headers, lane.timeout, target.protocol.failure_of)
+            hear = functools.partial(lane.pacer.hear, self.sent)
+            response = await lane.transport.open(
+                url, data, headers, lane.timeout, target.protocol.failure_of, hear
+            )
         except BaseException as error:
             self._end(None, error)
             if is_post and isinstance(error, NotTaken | Refused | SetupError):
@@ -240,3 +251,8 @@ class LiveExchange:
             query_string=query,
             encoded=True,
         )
+
+
+def _cap(body: Json) -> int:
+    cap = body.get("max_tokens") or body.get("max_completion_tokens") or body.get("max_output_tokens")
+    return cap if isinstance(cap, int) else 0

@@ -2,12 +2,13 @@
 
 import asyncio
 import math
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from aiquery.client.caller import Activity
 from aiquery.client.health import Health
 from aiquery.client.pacing import Pacer
+from aiquery.client.scouts import Scout, SharedParts
 from aiquery.endpoints.target import Target
 from aiquery.errors import BudgetError, OutcomeUnknown, SetupError
 from aiquery.http.transport import Transport
@@ -62,10 +63,13 @@ def concurrency(target: Target, settings: Settings, shares: int) -> int:
 class Budget:
     max_calls: int | None
     max_tokens: int | None
+    max_cost: float | None
     calls: int = 0
     tokens: int = 0
+    cost: float = 0
+    """With what the calls in flight are expected to cost."""
 
-    def charge(self) -> None:
+    def charge(self, expected_cost: float) -> None:
         """Count a call that is about to leave."""
         if self.max_calls is not None and self.calls >= self.max_calls:
             raise BudgetError(
@@ -76,7 +80,13 @@ class Budget:
                 f"The budget max_tokens={self.max_tokens} is spent: {self.tokens} are used. "
                 "Register again with a higher one."
             )
+        if self.max_cost is not None and self.cost + expected_cost > self.max_cost:
+            raise BudgetError(
+                f"The budget max_cost={self.max_cost:g} is spent: the next call would go over it. "
+                "Register again with a higher one."
+            )
         self.calls += 1
+        self.cost += expected_cost
 
 
 class Lane:
@@ -102,7 +112,22 @@ class Lane:
             (declared.tokens_per_minute or math.inf) / 60 / shares,
         )
         self.health = Health(target, settings, activity)
+        self.scouts: defaultdict[object, Scout] = defaultdict(Scout)
+        self.shared_parts = SharedParts()
+        self.usual_cost: float | None = None
+        """Of its recent calls."""
+        rates = target.price.rates() if budget.max_cost is not None else None
+        if rates and (rates.input is None or (rates.output is None and target.protocol.takes == "messages")):
+            raise SetupError(
+                "Its price is unknown, so max_cost cannot hold. Declare its input_price and output_price, "
+                "or use max_calls or max_tokens."
+            )
         self._left_taken: dict[object, asyncio.TimerHandle] = {}
+
+    def expected_cost(self, input_tokens: float) -> float:
+        if self.budget.max_cost is None:
+            return 0
+        return max(self.usual_cost or 0, self.target.price.of_tokens(round(input_tokens)) or 0)
 
     def leave_slot_taken(self, run_id: str | None) -> None:
         """For one more timeout, or until a later request follows that run again."""

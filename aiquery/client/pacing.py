@@ -1,11 +1,13 @@
-"""Spaces an endpoint's requests: to its declared rates, and to the rate that its 429s reveal."""
+"""Spaces an endpoint's requests: to its declared rates, to those that it announces, and to what its 429s reveal."""
 
 import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
+
+from aiquery.client.allowances import Allowance, Size, announced_in, announces_limits
 
 # Until a first reply shows that the server keeps up, a full window does not leave at once.
 _OPENING_RATE = 2000.0
@@ -22,10 +24,13 @@ _GENTLE_GROWTH = 0.02
 class Sent(NamedTuple):
     number: int
     time: float
+    total: tuple[float, float] = (0, 0)
+    """The estimated and the reserved tokens of all requests up to this one."""
 
 
 class _Waiter(NamedTuple):
     tokens: float
+    cap: int
     check_wanted: Callable[[], None]
     turn: asyncio.Future[Sent]
 
@@ -120,59 +125,82 @@ class Pacer:
         self._closed_until = -math.inf
         self._unforeseen_tokens = 0.0
         self._waiting: deque[_Waiter] = deque()
+        self._allowances: list[Allowance] = []
+        self._count, self._tokens, self._reserved = 0, 0.0, 0.0
+        self._last_size = (0.0, 0)
+        self._accounted_for = 0
 
     def estimate(self, request_bytes: int) -> float:
         """The tokens that a request may use: its text, and what calls lately used beyond theirs."""
         return max(1.0, request_bytes / 4 + self._unforeseen_tokens)
 
-    def pass_now(self, tokens: float) -> Sent | None:
+    def pass_now(self, tokens: float, cap: int) -> Sent | None:
         """Let a request leave, if that is due and none is waiting."""
-        return None if self._waiting else self._pass(tokens)
+        return None if self._waiting else self._pass(tokens, cap)
 
-    def wait(self, tokens: float, check_wanted: Callable[[], None]) -> asyncio.Future[Sent]:
+    def wait(self, tokens: float, cap: int, check_wanted: Callable[[], None]) -> asyncio.Future[Sent]:
         """Done when the request may leave. Callers go in order."""
         loop = asyncio.get_running_loop()
         if not self._waiting:
             loop.call_soon(self._serve)
-        self._waiting.append(_Waiter(tokens, check_wanted, loop.create_future()))
+        self._waiting.append(_Waiter(tokens, cap, check_wanted, loop.create_future()))
         return self._waiting[-1].turn
 
     def settle(self, estimated: float, used: int) -> None:
         self._tokens_paid_until += (used - estimated) / self._tokens_per_second
         self._unforeseen_tokens += (used - estimated) / 8
 
+    def hear(self, sent: Sent, headers: Mapping[str, str]) -> None:
+        if not self._allowances and announces_limits(headers):
+            self._allowances = announced_in(headers)
+        for allowance in self._allowances:
+            allowance.hear(headers, Size(sent.number, *sent.total), sent.time, time.monotonic())
+
     def refused(self, sent: Sent, retry_after: float | None) -> None:
+        if sent.number <= self._accounted_for:
+            return  # it left before we slowed down
+        if any([allowance.refused() for allowance in self._allowances]):  # noqa: C419
+            self._accounted_for = self._count
+            return
         if self.found.refused(sent) and retry_after:
             self._closed_until = time.monotonic() + min(retry_after, 60)
 
     def _serve(self) -> None:
         """All that are due go together. One for each turn of the loop would keep a queue from ever ending."""
         while self._waiting:
-            tokens, check_wanted, turn = self._waiting[0]
+            tokens, cap, check_wanted, turn = self._waiting[0]
             if not turn.cancelled():
                 try:
                     check_wanted()
                 except Exception as error:
                     turn.set_exception(error)
                 else:
-                    if not (sent := self._pass(tokens)):
+                    if not (sent := self._pass(tokens, cap)):
                         # The rate may rise meanwhile, and the caller may be cancelled.
-                        delay = min(max(self._due() - time.monotonic(), 0.001), 0.1)
+                        delay = min(max(self._due(tokens, cap) - time.monotonic(), 0.001), 0.1)
                         turn.get_loop().call_later(delay, self._serve)
                         return
                     turn.set_result(sent)
             self._waiting.popleft()
 
-    def _pass(self, tokens: float) -> Sent | None:
-        due, now = self._due(), time.monotonic()
+    def _pass(self, tokens: float, cap: int) -> Sent | None:
+        due, now = self._due(tokens, cap), time.monotonic()
         if due > now:
             return None
         self._last_request = due if now - due < _CATCH_UP_SECONDS else now
         self._tokens_paid_until = (
             max(self._tokens_paid_until, self._last_request) + tokens / self._tokens_per_second
         )
-        return self.found.sent(now)
+        self._count, self._last_size = self.found.sent(now).number, (tokens, cap)
+        self._tokens += tokens
+        self._reserved += max(tokens, cap)
+        return Sent(self._count, now, (self._tokens, self._reserved))
 
-    def _due(self) -> float:
+    def _due(self, tokens: float, cap: int) -> float:
         rate = min(self._requests_per_second, self.found.per_second)
-        return max(self._last_request + 1 / rate, self._tokens_paid_until, self._closed_until)
+        due = max(self._last_request + 1 / rate, self._tokens_paid_until, self._closed_until)
+        for allowance in self._allowances:
+            total = Size(self._count, self._tokens, self._reserved)
+            last, following = (Size(1, size[0], max(size)) for size in (self._last_size, (tokens, cap)))
+            due = max(due, allowance.due(total, last, self._last_request, following))
+        return due

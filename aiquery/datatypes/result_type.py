@@ -17,6 +17,8 @@ WRAPPER_KEY = "value"
 # OpenAI refuses a strict schema beyond these.
 _STRICT_MAX_NESTING = 10
 _STRICT_MAX_LABELS = 1000
+_STRICT_MAX_PROPERTIES = 5000
+_LARGE_ENUM_LABELS, _LARGE_ENUM_MAX_CHARACTERS = 250, 15_000
 
 
 class Mismatch(Exception):
@@ -143,12 +145,15 @@ def _walk(schema: dict[str, Any], depth: int) -> Iterator[tuple[dict[str, Any], 
 
 
 def _can_be_strict(schema: dict[str, Any]) -> bool:
-    labels = 0
+    labels = properties = 0
     for node, depth in _walk(schema, 0):
-        labels += len(node.get("enum", ()))
+        own = node.get("enum", ())
+        labels, properties = labels + len(own), properties + len(node.get("properties", ()))
+        if len(own) > _LARGE_ENUM_LABELS and sum(map(len, filter(None, own))) > _LARGE_ENUM_MAX_CHARACTERS:
+            return False
         if node.get("additionalProperties") or depth > _STRICT_MAX_NESTING:
             return False
-    return labels <= _STRICT_MAX_LABELS
+    return labels <= _STRICT_MAX_LABELS and properties <= _STRICT_MAX_PROPERTIES
 
 
 def quote_text(text: str) -> str:

@@ -8,6 +8,7 @@ from urllib.parse import quote
 from yarl import URL
 
 from aiquery.endpoints.local import LocalModel
+from aiquery.endpoints.providers import PROVIDERS, Provider, provider_at
 from aiquery.endpoints.target import Target, call_url, default_kind
 from aiquery.endpoints.workspace import NOT_CONFIGURED, Workspace
 from aiquery.errors import Refused, RowError, SetupError, Unauthorized, excerpt
@@ -15,7 +16,9 @@ from aiquery.http.auth import Credentials, Declared, signed
 from aiquery.http.retrying import backing_off, retrying
 from aiquery.http.transport import Transport
 from aiquery.jsontext import decode, json_text
-from aiquery.protocols import failures
+from aiquery.protocols import failures, schemas
+from aiquery.protocols.base import Protocol
+from aiquery.protocols.quirks import Quirks
 from aiquery.protocols.table import PROTOCOLS
 from aiquery.settings import Endpoint, Kind, Mode, Settings
 from aiquery.sharing import SharedLookUps
@@ -79,16 +82,16 @@ class Catalog:
     async def _find(self, name: str) -> Target:
         declared = self._settings.endpoints.get(name) or Endpoint()
         if declared.url and declared.protocol:
-            protocol = PROTOCOLS[declared.protocol]
-            url, kind = call_url(declared.url, protocol), default_kind(protocol, declared.model)
-            credentials = Declared(declared, self.workspace if declared.auth else None)
-            return Target(name, url, protocol, kind, credentials, declared)
+            return self._declared(name, declared, declared.url, PROTOCOLS[declared.protocol])
+        if "://" in name:
+            raise SetupError("SQL takes an endpoint's name, not its URL. Declare the URL under `endpoints`.")
+        prefix, _, model = name.partition("/")
+        if prefix in PROVIDERS and "/" in name:
+            return self._of_provider(name, declared, PROVIDERS[prefix], declared.model or model)
         if name == "local":
             return self._local.target(declared)
         if name.startswith("supervisor/"):
             return self._loop(name, await self.resolve(name.removeprefix("supervisor/")))
-        if "://" in name:
-            raise SetupError("SQL takes an endpoint's name, not its URL. Declare the URL under `endpoints`.")
         if not name.removeprefix("apps/").strip(" ."):
             raise self._unknown(name, "An app is named apps/<name>.")
         if not self.workspace.is_configured:
@@ -107,18 +110,52 @@ class Catalog:
                 f"Cannot look up '{excerpt(name)}' in the Databricks workspace. {error}"
             ) from None
 
+    def _declared(self, name: str, declared: Endpoint, url: str, protocol: Protocol) -> Target:
+        credentials = Declared(declared, self.workspace if declared.auth else None)
+        target = Target(
+            name,
+            call_url(url, protocol),
+            protocol,
+            default_kind(protocol, declared.model),
+            credentials,
+            declared,
+        )
+        if (provider := provider_at(url)) is None:
+            return target
+        quirks = provider.quirks_for(declared.model or "")
+        return dataclasses.replace(target, kind="model", quirks=quirks, price_list=provider.price_list)
+
+    def _of_provider(self, name: str, declared: Endpoint, provider: Provider, model: str) -> Target:
+        if not model.strip():
+            raise self._unknown(name, "The model's name is missing.")
+        if declared.protocol == "embeddings":
+            protocol = PROTOCOLS[provider.embeddings]
+        else:
+            protocol = PROTOCOLS[declared.protocol or provider.protocol_for(model)]
+        return Target(
+            name,
+            call_url(provider.address(), protocol),
+            protocol,
+            "model",
+            Declared(declared, None, provider.key_variables, provider.needs_key),
+            declared,
+            model,
+            slots=provider.slots,
+            quirks=provider.quirks_for(model),
+            price_list=provider.price_list,
+        )
+
     def _loop(self, name: str, model: Target) -> Target:
         if model.protocol.dialect is None:
             raise SetupError(
                 f"'{name}' needs a chat or responses model, but '{model.name}' speaks {model.protocol.name}."
             )
-        prices = Endpoint(input_price=model.settings.input_price, output_price=model.settings.output_price)
         return dataclasses.replace(
             model,
             name=name,
             protocol=PROTOCOLS["supervisor"],
             kind="agent",
-            settings=prices,
+            settings=Endpoint(),
             loop_over=model,
             url=f"loop over {model.identity}",
         )
@@ -147,14 +184,14 @@ class Catalog:
         if name.startswith("system.ai.") or protocol.hosts_tools:
             url = call_url(host + "/ai-gateway/mlflow/v1", protocol)
             kind: Kind = "agent" if protocol.hosts_tools else "model"
-            return Target(name, url, protocol, kind, credentials, declared, model=name)
+            return _on_databricks(Target(name, url, protocol, kind, credentials, declared, model=name))
         if declared.protocol:
             kind = default_kind(protocol, declared.model)
         else:
             spoken, kind = await self._task(name)
             protocol = PROTOCOLS[spoken]
         url = f"{host}/serving-endpoints/{quote(name, safe='')}/invocations"
-        return Target(name, url, protocol, kind, credentials, declared)
+        return _on_databricks(Target(name, url, protocol, kind, credentials, declared))
 
     async def _task(self, name: str) -> tuple[str, Kind]:
         declare = f'Declare its protocol, as in endpoints={{"{excerpt(name)}": {{"protocol": "responses"}}}}.'
@@ -170,7 +207,17 @@ class Catalog:
 
     def _unknown(self, name: str, reason: str) -> SetupError:
         known = ", ".join(sorted({*self._settings.endpoints, "local"}))
-        return SetupError(f"Unknown endpoint '{excerpt(name)}'. The known names are: {known}. {reason}")
+        return SetupError(
+            f"Unknown endpoint '{excerpt(name)}'. The known names are: {known}. A provider's model is named "
+            f"<provider>/<model>, with one of {', '.join(PROVIDERS)}. {reason}"
+        )
+
+
+def _on_databricks(target: Target) -> Target:
+    """Only a foundation model has a listed price. Any other name is the user's own choice."""
+    quirks = Quirks(schema_forms=(schemas.for_databricks,), tool_form=schemas.for_databricks)
+    is_listed = target.name.startswith(("databricks-", "system.ai.")) and target.kind == "model"
+    return dataclasses.replace(target, quirks=quirks, price_list="databricks" if is_listed else None)
 
 
 def _is_address(url: Any) -> TypeGuard[str]:

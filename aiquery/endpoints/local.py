@@ -6,6 +6,7 @@ from typing import Any
 
 from aiquery.endpoints.embedded import DEFAULT_MODEL, EmbeddedModel
 from aiquery.endpoints.target import Target, call_url
+from aiquery.protocols.quirks import Quirks
 from aiquery.protocols.table import PROTOCOLS
 from aiquery.settings import Endpoint, Settings
 from aiquery.sharing import SharedLookUps
@@ -30,7 +31,15 @@ class LocalModel:
         # The port differs each time, so a call's key gets the model's name in place of an address.
         url = f"embedded:{self._name}"
         return Target(
-            "local", url, _CHAT, "model", self, declared, start=self._address, slots=self._model.slots
+            "local",
+            url,
+            _CHAT,
+            "model",
+            self,
+            declared,
+            start=self._address,
+            slots=self._model.slots,
+            quirks=Quirks(keeps_to_schemas=True),
         )
 
     async def headers(self) -> Mapping[str, str]:

@@ -1,15 +1,20 @@
 """A resolved endpoint."""
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
+from aiquery.endpoints.prices import Price
 from aiquery.errors import SetupError
 from aiquery.http.auth import Credentials
 from aiquery.http.redaction import CREDENTIAL_NAME
+from aiquery.protocols import schemas
 from aiquery.protocols.base import Protocol
+from aiquery.protocols.messages import Request
+from aiquery.protocols.quirks import CAPS, Quirks
 from aiquery.settings import Endpoint, Kind, Mode
 
 
@@ -33,6 +38,9 @@ class Target:
     """How many calls the endpoint can serve at once, where that is known."""
     loop_over: "Target | None" = None
     """For `supervisor/<endpoint>`, the model that our own agent loop calls."""
+    quirks: Quirks = field(default_factory=Quirks, repr=False)
+    price_list: str | None = None
+    """The provider whose listed prices hold."""
 
     def __post_init__(self) -> None:
         self.kind = self.settings.kind or self.kind
@@ -42,13 +50,23 @@ class Target:
         """Whether a request with an unknown outcome must not be sent again."""
         self.batches = self.protocol.takes != "messages" and not self.runs_once
         """Whether one request carries many rows. A failed batch is sent again in halves, so an agent gets none."""
+        self.price = Price(self.settings, self.price_list, self.model or self.name)
+        self.quirks = dataclasses.replace(self.quirks, **self.protocol.quirks)
+        if "claude" in (self.model or self.name) and schemas.for_claude not in self.quirks.schema_forms:
+            self.quirks.schema_forms += (schemas.for_claude,)
+        is_declared = "batch_size" in self.settings.model_fields_set
+        self.quirks.batch_size = min(
+            self.settings.batch_size, 2**31 if is_declared else self.quirks.batch_size
+        )
+        self.protocol.check(Request(parameters=self.settings.model_parameters))
+        defaults = [sorted(self.settings.model_parameters.items())] if self.settings.model_parameters else []
         routing = sorted(
             (name.lower(), value.get_secret_value())
             for name, value in self.settings.headers.items()
             if not CREDENTIAL_NAME.search(name)
         )
         self.identity = hashlib.sha256(
-            json.dumps([self.name, self.protocol.name, self.url, self.model, routing]).encode()
+            json.dumps([self.name, self.protocol.name, self.url, self.model, routing, *defaults]).encode()
         ).hexdigest()[:32]
         """What a call's key knows of the endpoint. A header may choose the agent, but a new key changes nothing."""
         if self.mode not in self.protocol.modes:
@@ -68,11 +86,13 @@ class Target:
                 f"{user} needs a language model or an agent, but '{self.name}' speaks {self.protocol.name}."
             )
 
-    def cost(self, input_tokens: int | None, output_tokens: int | None) -> float | None:
-        prices = self.settings.input_price, self.settings.output_price
-        if prices == (None, None) or (input_tokens, output_tokens) == (None, None):
-            return None
-        return ((input_tokens or 0) * (prices[0] or 0) + (output_tokens or 0) * (prices[1] or 0)) / 1e6
+    def with_defaults(self, request: Request) -> Request:
+        """With the endpoint's own parameters under the call's."""
+        if not (defaults := self.settings.model_parameters):
+            return request
+        replaced = CAPS if request.parameters.keys() & CAPS else ()
+        kept = {name: value for name, value in defaults.items() if name not in replaced}
+        return dataclasses.replace(request, parameters=kept | request.parameters)
 
 
 def call_url(base: str, protocol: Protocol) -> str:
@@ -80,7 +100,9 @@ def call_url(base: str, protocol: Protocol) -> str:
     parts = urlsplit(base)
     path = parts.path.rstrip("/")
     whole = path.endswith((protocol.path, "/invocations"))
-    return parts._replace(path=path if whole else path + protocol.path, fragment="").geturl()
+    if not whole:
+        path = (path.removesuffix("/v1") if protocol.path.startswith("/v1/") else path) + protocol.path
+    return parts._replace(path=path, fragment="").geturl()
 
 
 def default_kind(protocol: Protocol, model: str | None) -> Kind:

@@ -15,9 +15,8 @@ from aiquery.evaluation.variants import Variant
 from aiquery.functions.results import Invocation
 from aiquery.jsontext import to_json
 
-_CALL = pa.schema([field for field in Invocation.type if field.name != "raw"])
+_OUTCOME = pa.schema([field for field in Invocation.type if field.name != "raw"])
 _LABELS = pa.schema({"variant": pa.string(), "repeat": pa.int32(), "row_key": pa.string()})
-_OUTCOME = _CALL.append(pa.field("cost", pa.float64()))
 OWN_COLUMNS = {name.lower() for name in ("key", "request", "expected", *_LABELS.names, *_OUTCOME.names)}
 
 
@@ -93,10 +92,15 @@ class Answers:
             start += len(data)
 
     def _with_costs(self, variant: Variant, calls: pa.RecordBatch) -> pa.RecordBatch:
+        """An answer that was stored before its endpoint had a price gets one by its tokens."""
         target = self._runner.runtime.resolve(variant.endpoint or "")
         tokens = values(calls["input_tokens"]), values(calls["output_tokens"])
-        costs = pa.array(map((target.loop_over or target).cost, *tokens), pa.float64())
-        return calls.append_column("cost", costs)
+        if calls["cost"].null_count == 0 or (
+            target.loop_over and variant.tools
+        ):  # a tool may have its own price
+            return calls
+        costs = pa.array(map((target.loop_over or target).price.of_tokens, *tokens), pa.float64())
+        return calls.drop_columns("cost").append_column("cost", pc.coalesce(calls["cost"], costs))
 
     def _rows(self, name: str, outcomes: pa.Table) -> pa.Table:
         cases, count = self._cases, len(outcomes)
@@ -129,7 +133,7 @@ def _call_columns(results: pa.StructArray) -> pa.RecordBatch:
     columns["status"] = pc.fill_null(columns["status"], "failed")
     not_sent = "The request is NULL, so nothing was sent."
     columns["errorMessage"] = pc.if_else(results.is_null(), not_sent, columns["errorMessage"])
-    return pa.record_batch(columns).select(_CALL.names).cast(_CALL)
+    return pa.record_batch(columns).select(_OUTCOME.names).cast(_OUTCOME)
 
 
 def _stored_outcomes(answers: pa.RecordBatch) -> pa.RecordBatch:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from aiquery.endpoints.prices import dollars
 from aiquery.evaluation.cases import text_of
 
 NONE = "n/a"
@@ -50,5 +51,5 @@ def summary_cells(line: dict[str, Any], pass_or_fail: bool) -> dict[str, str]:
         "p50": duration(line["latency_p50_ms"]),
         "p95": duration(line["latency_p95_ms"]),
         "tokens": NONE if tokens == (None, None) else f"{sum(filter(None, tokens)):,}",
-        "cost": NONE if line["cost"] is None else f"{line['cost']:,.4f}",
+        "cost": NONE if line["cost"] is None else dollars(line["cost"]),
     }

@@ -65,6 +65,7 @@ class Runner:
                 if raised is error:
                     raise
                 raise raised from None
+            self.runtime.sum_up()
 
     def check(self, function: str, constants: Mapping[str, Any], columns: Sequence[str]) -> Operation:
         """Raise what the call's set-up would, without calling."""

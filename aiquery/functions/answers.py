@@ -1,18 +1,23 @@
 """From a reply to a value. An empty or wrongly typed answer is a row error, never a value."""
 
+import dataclasses
 from typing import Any
 
 import pyarrow as pa
 
+from aiquery.agents.conversation import Agents
+from aiquery.agents.resume import Resume
 from aiquery.datatypes import STRING, ResponseFormat, ResultType, parse_response_format, parse_type
 from aiquery.endpoints.target import Target
-from aiquery.errors import RowError
+from aiquery.errors import RowError, sentence
 from aiquery.functions.declaration import Arguments
 from aiquery.functions.results import VECTOR, Codec, codec_of
 from aiquery.jsontext import Json, json_text
 from aiquery.protocols.embeddings import floats_of
-from aiquery.protocols.messages import Reply
+from aiquery.protocols.messages import Reply, Request
 from aiquery.protocols.reading import answer_text
+from aiquery.protocols.writing import user_message
+from aiquery.runtime.job import Job
 
 # A returnType with one of these fields may describe the endpoint's own reply.
 _REPLY_FIELDS = frozenset({"output", "messages", "choices", "custom_outputs", "predictions"})
@@ -42,8 +47,28 @@ class Answer:
     def codec(self, target: Target) -> Codec:
         return VECTOR if target.protocol.takes == "texts" and self._keeps_vectors else codec_of(self._type)
 
-    def wire_format(self, target: Target) -> Json | None:
+    def _wire_format(self, target: Target) -> Json | None:
         return None if self._may_be_reply and target.kind == "agent" and not target.loop_over else self._wire
+
+    async def ask(
+        self, job: Job, agents: Agents, target: Target, request: Request, resume: Resume | None = None
+    ) -> Any:
+        """The value. A model whose answer misses its type is asked once more, and shown the error."""
+        request.response_format = self._wire_format(target)
+        reply = await agents.converse(job, target, request, resume=resume)
+        try:
+            return self.read(reply)
+        except RowError as error:
+            is_plain_model = (
+                target.kind == "model" and target.protocol.dialect and not (request.tools or resume)
+            )
+            if not (is_plain_model and request.response_format and reply.text and reply.text.strip()):
+                raise
+            correction = user_message(f"{sentence(error)} Answer again, with nothing but the JSON object.")
+        target.quirks.keeps_to_schemas = False
+        await job.keep("turn/0", reply)
+        messages = [*request.messages, {"role": "assistant", "content": reply.text}, correction]
+        return self.read(await job.ask("corrected", target, dataclasses.replace(request, messages=messages)))
 
     def read(self, reply: Reply) -> Any:
         if reply.predictions is not None:

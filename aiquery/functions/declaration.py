@@ -79,11 +79,12 @@ class Arguments:
         required: tuple[str, ...],
         always_per_row: bool = False,
     ) -> Operation:
+        defaults: Json = target.settings.model_parameters if target else {}
         sampled = (
             always_per_row
             or (target is not None and target.kind == "agent")
             or bool(self.columns & {"tools", "sessionId"})
-            or self.parameters.get("temperature", 0) > 0
+            or (defaults | self.parameters).get("temperature", 0) > 0
         )
         options = {name: value for name, value in self.constants.items() if name not in _OUTSIDE_THE_KEY}
         options["modelParameters"] = sorted(self.parameters.items())

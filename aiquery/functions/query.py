@@ -36,10 +36,9 @@ _REPLIES = array_of(STRING)
 def _asking(arguments: Arguments, answer: Answer) -> Callable[[Job, Target, Row], Awaitable[Any]]:
     async def ask(job: Job, target: Target, row: Row) -> Any:
         request = build_request(arguments, target, row, row["request"])
-        request.response_format = answer.wire_format(target)
         resume = Resume(row["resume"]) if "resume" in row else None
         async with job.session(request.session_id):
-            return answer.read(await arguments.agents.converse(job, target, request, resume=resume))
+            return await answer.ask(job, arguments.agents, target, request, resume)
 
     return ask
 

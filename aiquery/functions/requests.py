@@ -2,6 +2,7 @@
 
 import base64
 import datetime
+import re
 import uuid
 from decimal import Decimal
 from typing import Any
@@ -16,7 +17,13 @@ from aiquery.protocols.writing import user_message
 from aiquery.runtime.outcome import Row
 
 _PROTOCOL_OPTIONS = frozenset().union(*(protocol.options for protocol in PROTOCOLS.values()))
-_IMAGE_TYPES = {b"\xff\xd8\xff": "jpeg", b"\x89PNG\r\n\x1a\n": "png"}
+_FILE_TYPES = {
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"(?s)RIFF....WEBP",
+    "application/pdf": rb"%PDF-",
+}
 
 
 def check_options(arguments: Arguments, target: Target) -> None:
@@ -75,8 +82,18 @@ def _messages(content: Any, target: Target) -> tuple[list[Json], Json]:
     if isinstance(content, list) and all(isinstance(message, dict) for message in content):
         if not content:
             raise RowError("The request has no messages.")
-        return [without_nulls(message) for message in content], {}
+        return _without_null_keys(content), {}
     return [user_message(as_text(content))], {}
+
+
+def _without_null_keys(value: Any) -> Any:
+    """In an array of STRUCTs, each message and each part has the others' fields. A tool's input stays as it is."""
+    if isinstance(value, list):
+        return list(map(_without_null_keys, value))
+    if not isinstance(value, dict):
+        return value
+    fields = without_nulls(value)
+    return {k: v if k in ("input", "arguments") else _without_null_keys(v) for k, v in fields.items()}
 
 
 def _add_options(request: Request, row: Row, arguments: Arguments) -> None:
@@ -91,7 +108,7 @@ def _add_options(request: Request, row: Row, arguments: Arguments) -> None:
         request.tools = arguments.agents.declare(row["tools"])
     if "files" in row:
         files = row["files"] if isinstance(row["files"], list) else [row["files"]]
-        request.images = [_data_url(file) for file in files if file is not None]
+        request.files = [_data_url(file) for file in files if file is not None]
 
 
 def _check_extra_body(extra: Json, arguments: Arguments, target: Target) -> None:
@@ -107,8 +124,8 @@ def _check_extra_body(extra: Json, arguments: Arguments, target: Target) -> None
 
 def _data_url(file: Any) -> str:
     if not isinstance(file, bytes):
-        raise SetupError("The argument 'files' takes an image's bytes (BINARY or BLOB), or an array of them.")
-    kind = next((name for start, name in _IMAGE_TYPES.items() if file.startswith(start)), None)
+        raise SetupError("The argument 'files' takes a file's bytes (BINARY or BLOB), or an array of them.")
+    kind = next((name for name, start in _FILE_TYPES.items() if re.match(start, file)), None)
     if kind is None:
-        raise RowError("A file is neither a JPEG nor a PNG image.")
-    return f"data:image/{kind};base64,{base64.b64encode(file).decode()}"
+        raise RowError("A file is not a PDF, nor a JPEG, PNG, GIF or WebP image.")
+    return f"data:{kind};base64,{base64.b64encode(file).decode()}"

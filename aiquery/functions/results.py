@@ -89,6 +89,7 @@ class Invocation:
             "latency_ms": pa.float64(),
             "attempts": pa.int32(),
             "raw": pa.string(),
+            "cost": pa.float64(),
         }
     )
 
@@ -113,6 +114,7 @@ class Invocation:
                 "latency_ms": job.started_ns and (time.time_ns() - job.started_ns) / 1e6,
                 "attempts": job.attempts,
                 "raw": optional_text(reply.raw),
+                "cost": job.cost,
             }
         )
 

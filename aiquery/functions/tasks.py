@@ -56,9 +56,8 @@ def task(
     async def ask(job: Job, target: Target, row: Row) -> Any:
         expected = answer_of_row(row) if answer_of_row else answer
         request = build_request(arguments, target, row, prompt(row))
-        request.response_format = expected.wire_format(target)
         request.original = as_text(row["content"]) if copies else ""
-        return expected.read(await arguments.agents.converse(job, target, request))
+        return await expected.ask(job, arguments.agents, target, request)
 
     return arguments.operation(target, ask, arguments.values(answer.codec(target)), required)
 
@@ -173,7 +172,8 @@ def ai_similarity(arguments: Arguments) -> Operation:
     target = arguments.target("default_embedding_endpoint")
     if target.protocol.takes != "texts":
         raise SetupError(
-            f"ai_similarity needs an embedding endpoint, but '{target.name}' speaks {target.protocol.name}."
+            f"ai_similarity needs an embedding endpoint, but '{target.name}' speaks {target.protocol.name}. "
+            'If it is one, declare it with protocol = "embeddings".'
         )
 
     async def cosine(job: Job, target: Target, row: Row) -> float:

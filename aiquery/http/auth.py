@@ -1,7 +1,7 @@
 """Where a request's secret headers come from, and how they are renewed."""
 
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from aiquery.errors import SetupError, Unauthorized
@@ -11,7 +11,8 @@ T = TypeVar("T")
 
 
 class Credentials(Protocol):
-    description: str
+    @property
+    def description(self) -> str: ...
 
     async def headers(self) -> Mapping[str, str]: ...
 
@@ -20,39 +21,57 @@ class Credentials(Protocol):
 
 
 class Declared:
-    """Declared headers, and a bearer token from the environment or from other credentials."""
+    """Declared headers, and a key from the environment or from other credentials.
 
-    def __init__(self, sign_in: SignIn, inner: Credentials | None = None) -> None:
+    `usual` names a provider's variables, which stand in where no sign-in is declared.
+    """
+
+    def __init__(
+        self,
+        sign_in: SignIn,
+        inner: Credentials | None = None,
+        usual: Sequence[str] = (),
+        needs_key: bool = True,
+    ) -> None:
         self._fixed = {name: value.get_secret_value() for name, value in sign_in.headers.items()}
-        self._variable = sign_in.api_key_env
-        self._inner = None if self._variable else inner
-        if self._variable:
-            self.description = f"the bearer token in ${self._variable}"
-        elif inner:
-            self.description = inner.description
-        else:
-            self.description = "the declared headers" if self._fixed else "no credentials"
+        self._header = sign_in.api_key_header or "Authorization"
+        self._inner = None if sign_in.api_key_env else inner
+        has_its_key = self._header.lower() in map(str.lower, self._fixed)
+        self._variables = [sign_in.api_key_env] if sign_in.api_key_env else [] if has_its_key else usual
+        self._needs_key = needs_key or bool(sign_in.api_key_env)
+
+    @property
+    def description(self) -> str:
+        if self._inner:
+            return self._inner.description
+        if self._variables and (self._needs_key or self._key()):
+            variable = next(filter(os.environ.get, self._variables), self._variables[0])
+            return f"the {'bearer token' if self._is_bearer else 'key'} in ${variable}"
+        return "the declared headers" if self._fixed else "no credentials"
 
     async def headers(self) -> Mapping[str, str]:
         if self._inner:
             return {**self._fixed, **await self._inner.headers()}
-        if not self._variable:
+        if not self._variables or not ((key := self._key()) or self._needs_key):
             return self._fixed
-        token = os.environ.get(self._variable, "").strip()
-        if not token or not token.isprintable():
+        if not key or not key.isprintable():
+            # People paste the key itself where its variable's name belongs.
+            names = " or ".join(f"${name}" for name in self._variables if name.isupper())
             raise SetupError(
-                "The environment variable that api_key_env names is not set to one line of text. "
-                f"Set {self._shown_variable()} to the endpoint's key."
+                f"The key is missing, or is not one line of text. Set {names or 'the variable that api_key_env names'}."
             )
-        return {**self._fixed, "Authorization": f"Bearer {token}"}
+        return {**self._fixed, self._header: f"Bearer {key}" if self._is_bearer else key}
 
     async def refresh(self, refused: Mapping[str, str]) -> None:
         if self._inner:
             await self._inner.refresh(refused)
 
-    def _shown_variable(self) -> str:
-        """People paste the key itself where its variable's name belongs."""
-        return f"${self._variable}" if str(self._variable).isupper() else "it"
+    @property
+    def _is_bearer(self) -> bool:
+        return self._header.lower() == "authorization"
+
+    def _key(self) -> str:
+        return next(filter(None, (os.environ.get(name, "").strip() for name in self._variables)), "")
 
 
 async def signed(credentials: Credentials, send: Callable[[Mapping[str, str]], Awaitable[T]]) -> T:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import socket
 import ssl
 import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
@@ -19,6 +20,7 @@ from tracing_tables import is_loopback
 # ones first. gunicorn keeps them for 2 seconds and uvicorn for 5.
 IDLE_SECONDS = 1.0
 CONNECT_SECONDS = 10.0
+_PROBE_SECONDS = 60
 _STREAM_END_SECONDS = 0.1
 _ERROR_BODY_BYTES = 64 * 1024
 
@@ -98,16 +100,25 @@ class Transport:
     def _session(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
-                limit=0, keepalive_timeout=IDLE_SECONDS, ssl=ssl.create_default_context()
+                limit=0,
+                keepalive_timeout=IDLE_SECONDS,
+                ssl=ssl.create_default_context(),
+                socket_factory=_socket,
             ),
             cookie_jar=aiohttp.DummyCookieJar(),
             max_field_size=64 * 1024,
         )
 
     async def open(
-        self, url: URL, data: bytes | None, headers: Mapping[str, str], timeout: float, failure_of: FailureOf
+        self,
+        url: URL,
+        data: bytes | None,
+        headers: Mapping[str, str],
+        timeout: float,
+        failure_of: FailureOf,
+        hear: Callable[[Mapping[str, str]], None] = lambda headers: None,
     ) -> Response:
-        """POST the data, or GET without any."""
+        """POST the data, or GET without any. `hear` gets the reply's headers, whatever its status."""
         try:
             response = await self._session.request(
                 "GET" if data is None else "POST",
@@ -120,6 +131,7 @@ class Transport:
             )
         except (aiohttp.ClientError, TimeoutError) as error:
             raise _broken(error, url) from None
+        hear(response.headers)
         if response.status < 300:
             return Response(response, self._memory)
         body = b""
@@ -129,7 +141,7 @@ class Transport:
                     body += chunk
         text = redact(body.decode(errors="replace"), headers, url.query)
         raise failure_of(
-            response.status, text.strip() or response.reason or "", response.headers.get("Retry-After")
+            response.status, text.strip() or response.reason or "", _retry_after(response.headers)
         )
 
     async def close(self) -> None:
@@ -146,6 +158,22 @@ class Transport:
             proxy = proxies.get(url.scheme) or proxies.get("all")
             self._proxies[origin] = proxy if not proxy or "://" in proxy else f"http://{proxy}"
         return self._proxies[origin]
+
+
+def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """With keep-alive probes, since routers drop a connection that is silent while a model thinks."""
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in ("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL"):  # the first two are one, by platform
+        if hasattr(socket, option):
+            made.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), _PROBE_SECONDS)
+    return made
+
+
+def _retry_after(headers: Mapping[str, str]) -> str | None:
+    milliseconds = headers.get("retry-after-ms")
+    is_number = milliseconds and milliseconds.replace(".", "", 1).isdecimal()
+    return f"{milliseconds}e-3" if is_number else headers.get("Retry-After")
 
 
 @functools.cache

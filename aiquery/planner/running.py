@@ -70,6 +70,8 @@ def _own_errors(runtime: Runtime, statement: Statement) -> Iterator[None]:
         if (ours := own_error(error)) and ours is not error:
             raise ours from None
         raise
+    if statement.rows.looks > looks:
+        runtime.sum_up()
 
 
 def _limit(

@@ -2,13 +2,14 @@
 
 import typing
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from aiquery.errors import AiQueryError
 from aiquery.jsontext import Json
 from aiquery.protocols import failures
 from aiquery.protocols.messages import Event, Reply, Request, ToolCall
+from aiquery.protocols.quirks import Quirks
 from aiquery.settings import Kind, Mode
 
 
@@ -18,6 +19,7 @@ class Exchange(typing.Protocol):
     model: str | None
     mode: Mode
     is_agent: bool
+    quirks: Quirks
     trace_destination: Json | None
     state: dict[str, Any]
     """The protocol's own notes, from one attempt to the next."""
@@ -86,6 +88,8 @@ class Protocol:
     """The same for a body that reports a failure, given whether it is an agent's."""
     dialect: Dialect | None = None
     """Without one, our own agent loop cannot drive the model."""
+    quirks: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of `Quirks` that hold for each of its servers."""
     hosts_tools: bool = False
     """Whether the server runs the Supervisor API's hosted tools."""
     takes_any_struct: bool = False

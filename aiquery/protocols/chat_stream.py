@@ -45,16 +45,23 @@ def _messages(deltas: list[Json]) -> list[Json]:
 
 def _choice(pieces: list[Json]) -> Json:
     deltas = [piece.get("delta") or {} for piece in pieces]
-    calls: dict[int, list[Json]] = {}
+    calls: dict[Any, list[Json]] = {}
     for part in (part for delta in deltas for part in delta.get("tool_calls") or ()):
-        calls.setdefault(part.get("index", 0), []).append(part)
+        # Gemini numbers no call, or all alike, but gives each an id.
+        place = part.get("index") or 0
+        same = [key for key in calls if key[0] == place and part.get("id") in (None, "", key[1])]
+        calls.setdefault(same[-1] if same else (place, part.get("id")), []).append(part)
     message = {
         "role": "assistant",
         "content": _text(deltas),
         "refusal": "".join(delta.get("refusal") or "" for delta in deltas),
         "tool_calls": [_tool_call(parts) for parts in calls.values()],
     }
-    return {"message": message, "finish_reason": _finish_reason(pieces)}
+    if any(delta.get("reasoning_content") is not None for delta in deltas):
+        message["reasoning_content"] = "".join(delta.get("reasoning_content") or "" for delta in deltas)
+    if details := [detail for delta in deltas for detail in delta.get("reasoning_details") or ()]:
+        message["reasoning_details"] = _reasoning_details(details)
+    return {"message": message | _signature(deltas), "finish_reason": _finish_reason(pieces)}
 
 
 def _finish_reason(pieces: list[Json]) -> Any:
@@ -64,7 +71,25 @@ def _finish_reason(pieces: list[Json]) -> Any:
 def _tool_call(parts: list[Json]) -> Json:
     pieces = [part.get("function") or {} for part in parts]
     function = {key: "".join(piece.get(key) or "" for piece in pieces) for key in ("name", "arguments")}
-    return {"id": parts[0].get("id"), "type": "function", "function": function}
+    return {"id": parts[0].get("id"), "type": "function", "function": function} | _signature(parts)
+
+
+def _signature(parts: list[Json]) -> Json:
+    """Gemini's, of the thoughts behind a message or a call."""
+    return next(({"extra_content": part["extra_content"]} for part in parts if part.get("extra_content")), {})
+
+
+def _reasoning_details(pieces: list[Json]) -> list[Json]:
+    """OpenRouter sends the text of each in pieces, and its signature last."""
+    details: list[Json] = []
+    for piece in pieces:
+        last = details[-1] if details else {}
+        if "data" in piece or not last or any(last.get(key) != piece.get(key) for key in ("type", "index")):
+            details.append(dict(piece))
+            continue
+        texts = {key: (last.get(key) or "") + piece[key] for key in ("text", "summary") if piece.get(key)}
+        last |= {key: value for key, value in piece.items() if value} | texts
+    return details
 
 
 def _text(deltas: list[Json]) -> str:

@@ -1,16 +1,19 @@
 """Embeddings. A prediction is a vector's bytes, as little-endian 32-bit floats."""
 
 import base64
+import re
 import struct
 from typing import Any
 
 import numpy as np
 
-from aiquery.errors import RowError
+from aiquery.errors import AiQueryError, Refused, RowError
 from aiquery.jsontext import Json
-from aiquery.protocols import cut_prompts, reading, writing
+from aiquery.protocols import cut_prompts, failures, reading, writing
 from aiquery.protocols.base import Exchange, Protocol
 from aiquery.protocols.messages import Reply, Request
+
+_TOO_LARGE = re.compile(r"too (large|long|many)|exceed|context.(length|size)", re.IGNORECASE)
 
 
 def build(request: Request, model: str | None) -> Json:
@@ -57,4 +60,18 @@ async def attempt(exchange: Exchange, request: Request) -> Reply:
     return reply
 
 
-PROTOCOL = Protocol("embeddings", "/embeddings", attempt, takes="texts", kind="model", span_type="EMBEDDING")
+def failure_of(status: int, text: str, retry_after: str | None) -> AiQueryError:
+    """llama.cpp answers 500 to a text or a batch that is too large, and would do so again."""
+    error = failures.of_call(status, text, retry_after)
+    return Refused(str(error), status) if status == 500 and _TOO_LARGE.search(text) else error
+
+
+PROTOCOL = Protocol(
+    "embeddings",
+    "/embeddings",
+    attempt,
+    takes="texts",
+    kind="model",
+    span_type="EMBEDDING",
+    failure_of=failure_of,
+)

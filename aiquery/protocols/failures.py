@@ -25,7 +25,8 @@ _STATUS_OF_CODE = {
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
 }
-_SPENT = re.compile("insufficient_quota|credit_balance_exhausted")
+_SPENT = re.compile("insufficient_quota|credit_balance_exhausted|(spend|usage)_limit_exceeded")
+_RETRY_DELAY = re.compile(r'"retryDelay":\s*"([0-9.]+)s"')
 _NEVER_FITS = re.compile("request too large", re.IGNORECASE)
 FILTERED = re.compile(r"moderation|flagged|guardrail|content.?(filter|policy|management)", re.IGNORECASE)
 
@@ -36,6 +37,8 @@ def of_status(status: int, text: str, retry_after: str | None = None) -> AiQuery
         body = decode(text)
     except RowError:
         body = excerpt(text)
+    if isinstance(body, list) and len(body) == 1:  # as Gemini wraps it
+        body = body[0]
     message = f"HTTP {status}: {reading.error_text(body)}"
     if status < 400:
         return Unauthorized(
@@ -47,9 +50,9 @@ def of_status(status: int, text: str, retry_after: str | None = None) -> AiQuery
     if status == 402 or (status == 429 and _SPENT.search(text)):
         return SetupError(f"The account's quota is spent. {message}")
     if status in _NOT_TAKEN and not (status == 429 and _NEVER_FITS.search(message)):
-        return NotTaken(
-            message, status, retry_after=seconds_until(retry_after or _reported(body).get("retry_after"))
-        )
+        delay = _RETRY_DELAY.search(text)
+        wait = retry_after or _reported(body).get("retry_after") or (delay and delay[1])
+        return NotTaken(message, status, retry_after=seconds_until(wait))
     return (OutcomeUnknown if status >= 500 or status == 408 else Refused)(message, status)
 
 

@@ -10,7 +10,9 @@ _FINISHED = frozenset(
     {"stop", "stop_sequence", "eos", "eos_token", "end_turn", "complete", "completed", "finished", "normal",
      "tool_calls", "tool_call", "tool_use", "function_call"}
 )  # fmt: skip
-_AT_THE_LIMIT = frozenset({"length", "max_tokens", "max_output_tokens", "model_length"})
+_AT_THE_LIMIT = frozenset(
+    {"length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"}
+)
 
 
 def is_given(reason: Any) -> bool:

@@ -24,7 +24,7 @@ def check(request: Request) -> None:
 
 def build(request: Request, model: str | None, invocation_id: str, session_id: str) -> Json:
     """The server refuses unknown keys at the top, so the extra body goes into `input`."""
-    messages = None if request.resume is not None else writing.with_system_message(request, request.messages)
+    messages = None if request.resume is not None else writing.prompt(request)
     fields = writing.body(
         request, model, messages=messages or None, actor=request.actor, resume=request.resume
     )

@@ -22,8 +22,10 @@ class Request:
     custom_inputs: Any = None
     session_id: str | None = None
     actor: str | None = None
-    images: Sequence[str] = ()
-    """Data URLs."""
+    files: Sequence[str] = ()
+    """Images and PDFs, as data URLs."""
+    shared: tuple[int, int] | None = None
+    """Where the part ends that other requests have too: a message, or -1 for `instructions`, and its characters."""
     resume: Any = None
     decided: Sequence["ToolCall"] = ()
     """The requests for approval that this one answers. The reply may hold only their results."""
@@ -57,6 +59,13 @@ class Reply:
     custom_outputs: Any = None
     input_tokens: int | None = None
     output_tokens: int | None = None
+    cached_tokens: int = 0
+    """Of the input tokens, those that were read from the server's prompt cache."""
+    written_tokens: int = 0
+    """And those that were written to it."""
+    hour_tokens: int = 0
+    """Of the written ones, those that it keeps for an hour."""
+    cost: float | None = None
     session_id: str | None = None
     agent_trace_id: str | None = None
     agent_trace: Json | None = None

@@ -96,18 +96,27 @@ def reported_failure(body: Json) -> Reply | None:
 
 def with_usage(reply: Reply, usage: Any) -> Reply:
     if isinstance(usage, dict):
-        reply.input_tokens = _count(usage.get("input_tokens", usage.get("prompt_tokens")))
-        reply.output_tokens = _count(usage.get("output_tokens", usage.get("completion_tokens")))
+        reply.input_tokens = count(usage.get("input_tokens", usage.get("prompt_tokens")))
+        reply.output_tokens = count(usage.get("output_tokens", usage.get("completion_tokens")))
+        # Gemini's thinking shows only in the total.
+        if reply.output_tokens is not None and reply.input_tokens is not None:
+            total = count(usage.get("total_tokens")) or 0
+            reply.output_tokens = max(reply.output_tokens, total - reply.input_tokens)
+        if details := usage.get("prompt_tokens_details") or usage.get("input_tokens_details"):
+            reply.cached_tokens = count(dig(details, "cached_tokens")) or 0
+            reply.written_tokens = count(dig(details, "cache_write_tokens")) or 0
+        elif "prompt_cache_hit_tokens" in usage:
+            reply.cached_tokens = count(usage["prompt_cache_hit_tokens"]) or 0
     return reply
 
 
 def with_agent_extras(reply: Reply, body: Json) -> Reply:
     """Add what MLflow agents return beside their answer."""
     reply.custom_outputs = body.get("custom_outputs")
-    trace = _dig(body, "databricks_output", "trace")
+    trace = dig(body, "databricks_output", "trace")
     if isinstance(trace, dict):
         reply.agent_trace = trace
-    trace_id = _dig(body, "metadata", "trace_id") or _dig(trace, "info", "trace_id")
+    trace_id = dig(body, "metadata", "trace_id") or dig(trace, "info", "trace_id")
     if isinstance(trace_id, str) and trace_id != "MLFLOW_NO_OP_SPAN_TRACE_ID":
         reply.agent_trace_id = trace_id
     return reply
@@ -184,13 +193,13 @@ def _role(message: Json) -> Any:
 def _finish_reason(message: Json) -> Any:
     """LangChain keeps a model's reason in the message's metadata, under the provider's name for it."""
     names = ("finish_reason", "stop_reason", "stopReason", "done_reason")
-    reasons = (_dig(message, "response_metadata", name) for name in names)
-    incomplete = _dig(message, "response_metadata", "incomplete_details", "reason")
+    reasons = (dig(message, "response_metadata", name) for name in names)
+    incomplete = dig(message, "response_metadata", "incomplete_details", "reason")
     return message.get("finish_reason") or incomplete or next(filter(None, reasons), None)
 
 
 def _error_in(body: Json) -> Any:
-    return body.get("error") or (body.get("error_code") and body) or _dig(body, "databricks_output", "error")
+    return body.get("error") or (body.get("error_code") and body) or dig(body, "databricks_output", "error")
 
 
 def _message_text(content: Any) -> str:
@@ -207,11 +216,11 @@ def _message_text(content: Any) -> str:
     return content_text(content)
 
 
-def _count(value: Any) -> int | None:
+def count(value: Any) -> int | None:
     return int(value) if isinstance(value, int | float) and 0 <= value < 2**40 else None
 
 
-def _dig(value: Any, *keys: str) -> Any:
+def dig(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value

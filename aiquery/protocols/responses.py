@@ -21,17 +21,15 @@ class _EndedEarly(OutcomeUnknown):
 
 
 def build(request: Request, model: str | None, is_agent: bool) -> Json:
-    messages = writing.with_images(
-        request, "input_text", lambda url: {"type": "input_image", "image_url": url}
-    )
+    # MLflow's agents have no `instructions` field.
+    messages = writing.prompt(request) if is_agent else request.messages
     parameters = dict(request.parameters)
     if "max_tokens" in parameters:
         parameters["max_output_tokens"] = parameters.pop("max_tokens")
     return writing.body(
         dataclasses.replace(request, parameters=parameters) if parameters else request,
         model,
-        # MLflow's agents have no `instructions` field.
-        input=writing.with_system_message(request, messages) if is_agent else messages,
+        input=writing.with_files(messages, list(map(_file, request.files)), "input_text"),
         instructions=None if is_agent else request.instructions,
         text=request.response_format and {"format": _text_format(request.response_format)},
         tools=request.tools or None,
@@ -39,6 +37,12 @@ def build(request: Request, model: str | None, is_agent: bool) -> Json:
         context=writing.agent_context(request) if is_agent else None,
         user=None if is_agent else request.actor,
     )
+
+
+def _file(url: str) -> Json:
+    if writing.is_pdf(url):
+        return {"type": "input_file", "filename": "file.pdf", "file_data": url}
+    return {"type": "input_image", "image_url": url}
 
 
 def _text_format(response_format: Json) -> Json:
@@ -241,6 +245,7 @@ PROTOCOL = Protocol(
     modes=("sync", "stream", "background"),
     kind="agent",
     dialect=_Dialect(),
+    quirks={"cap": "max_output_tokens"},
     follow_up=follow_up,
     read=parse,
 )

@@ -1,11 +1,14 @@
 """Small builders that the protocols share."""
 
-from collections.abc import Callable
+from typing import Any
 
 import orjson
 
 from aiquery.jsontext import Json
 from aiquery.protocols.messages import Request, ToolCall
+
+SHORTEST_CACHED_PROMPT = 2000
+"""In characters. No server caches fewer than 512 tokens."""
 
 
 def merged(base: Json, extra: Json) -> Json:
@@ -24,26 +27,59 @@ def body(request: Request, model: str | None, **fields: object) -> Json:
     """The fields that have a value, with the user's parameters and extra body over them."""
     present: Json = {"model": model} if model else {}
     present.update((name, value) for name, value in fields.items() if value is not None)
-    present.update(request.parameters)
-    return merged(present, request.extra_body)
+    return merged(merged(present, request.parameters), request.extra_body)
 
 
-def with_system_message(request: Request, messages: list[Json]) -> list[Json]:
-    if request.instructions is None:
-        return messages
-    return [{"role": "system", "content": request.instructions}, *messages]
-
-
-def with_images(request: Request, text_type: str, image_part: Callable[[str], Json]) -> list[Json]:
-    """The messages, with the images added to the last one from the user."""
-    if not request.images:
-        return request.messages
-    messages = list(request.messages)
-    last = max((i for i, message in enumerate(messages) if message.get("role") == "user"), default=-1)
-    content = messages[last].get("content") or []
-    parts = [{"type": text_type, "text": content}] if isinstance(content, str) else content
-    messages[last] = messages[last] | {"content": [*parts, *map(image_part, request.images)]}
+def prompt(request: Request, mark: Json | None = None) -> list[Json]:
+    """The instructions and the messages. With a `mark`, the part that rows share ends in a text part that has it."""
+    system = [] if request.instructions is None else [{"role": "system", "content": request.instructions}]
+    messages: list[Json] = system + request.messages
+    if mark and request.shared:
+        index, length = request.shared
+        text = messages[index + len(system)]["content"]
+        is_whole = not text[length:].strip() or not text[:length].strip()  # a blank part is refused
+        texts = [text] if is_whole else [text[:length], text[length:]]
+        split = [
+            {"type": "text", "text": texts[0], **mark},
+            *({"type": "text", "text": t} for t in texts[1:]),
+        ]
+        messages[index + len(system)] = messages[index + len(system)] | {"content": split}
     return messages
+
+
+def parts(content: Any, text_type: str = "text") -> list[Any]:
+    if isinstance(content, str) and content:
+        return [{"type": text_type, "text": content}]
+    return list(content or ())
+
+
+def chat_part(part: Json | str) -> Json:
+    """A part of a message in the chat protocol's form, if it is in that of the Responses API."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if part.get("type") in ("input_text", "output_text"):
+        return {"type": "text", "text": part.get("text")}
+    if part.get("type") == "input_image":
+        return {"type": "image_url", "image_url": {"url": part.get("image_url")}}
+    return part
+
+
+def with_files(
+    messages: list[Json], files: list[Json], text_type: str = "text", before_the_question: bool = False
+) -> list[Json]:
+    """The messages, with these parts added to the last one from the user."""
+    if not files:
+        return messages
+    messages = list(messages)
+    last = max((i for i, message in enumerate(messages) if message.get("role") == "user"), default=-1)
+    content = parts(messages[last].get("content"), text_type)
+    place = max(0, len(content) - before_the_question)
+    messages[last] = messages[last] | {"content": [*content[:place], *files, *content[place:]]}
+    return messages
+
+
+def is_pdf(data_url: str) -> bool:
+    return data_url.startswith("data:application/pdf")
 
 
 def agent_context(request: Request) -> Json | None:

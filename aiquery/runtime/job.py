@@ -85,7 +85,7 @@ class Job(CallRecord):
                 steps.settle(step)
             raise
         steps.settle(step)
-        self.add_reply(target, reply)
+        self.add_reply(reply)
         if reply.problem:
             raise RowError(reply.problem)
         return reply

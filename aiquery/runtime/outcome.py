@@ -42,13 +42,26 @@ class CallRecord:
     attempts: int = 0
     input_tokens: int | None = None
     output_tokens: int | None = None
-    cost: float | None = None
+    cached_tokens: int = 0
+    calls: int = 0
+    """The replies that it got, besides those from the journal."""
+    priced: float | None = None
+    """The cost of those that have one."""
+    unpriced: int = 0
 
-    def add_reply(self, target: Target, reply: Reply) -> None:
+    @property
+    def cost(self) -> float | None:
+        return None if self.unpriced else self.priced
+
+    def add_reply(self, reply: Reply) -> None:
         self.reply = reply
+        self.calls += 1
+        self.cached_tokens += reply.cached_tokens
         if reply.input_tokens is not None:
             self.input_tokens = (self.input_tokens or 0) + reply.input_tokens
         if reply.output_tokens is not None:
             self.output_tokens = (self.output_tokens or 0) + reply.output_tokens
-        if (cost := target.cost(reply.input_tokens, reply.output_tokens)) is not None:
-            self.cost = (self.cost or 0) + cost
+        if reply.cost is None:
+            self.unpriced += 1
+        else:
+            self.priced = (self.priced or 0) + reply.cost

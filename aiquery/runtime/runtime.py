@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
-from aiquery.errors import AiQueryError, CancelledError
+from aiquery.errors import AiQueryError, CancelledError, SetupError
 from aiquery.runtime import interrupts
 from aiquery.runtime.journal import Entry
 from aiquery.runtime.operation import Operation
@@ -128,6 +128,11 @@ class Runtime:
         execution = self.loop.call(self.statements.latest)
         return execution.stopped if execution and isinstance(execution.stopped, CancelledError) else None
 
+    def sum_up(self) -> None:
+        """A statement has ended, so its closing line is due. While calls are under way, that comes later."""
+        with contextlib.suppress(SetupError):  # it was given when the registration closed
+            self.loop.call(lambda: self.services.progress.sum_up() if self._scheduler.idle else None)
+
     def give_up(self, statement: Statement) -> None:
         """On the event loop: the engine has ended its latest execution with an error, which may be none of ours."""
         if execution := self.statements.latest(statement):
@@ -159,3 +164,4 @@ class Runtime:
                 f"Waiting for {count} calls that are paid for. Interrupt to abandon them."
             )
         await self._scheduler.drain()
+        self.services.progress.sum_up()

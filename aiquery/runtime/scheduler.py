@@ -45,7 +45,9 @@ class Scheduler:
         """Start the calls that are neither stored nor under way."""
         run = claim.run
         wanted = dict(zip(rows.keys, rows.calls, strict=True))
-        reused = []
+        reused, summary = [], claim.execution.summary
+        summary.rows += len(rows.keys)
+        is_read_again = claim.statement.rows.looks > 1
         run.hold()
         try:
             stored = self._services.recorder.read(run.id, list(wanted))
@@ -59,6 +61,7 @@ class Scheduler:
                 if entries and (entry := _ending(entries, claim)):
                     run.has_answers = True
                     reused += [key] if entry.statement != claim.statement_id else []
+                    summary.reused += is_read_again and entry.statement == claim.statement_id
                     self._stop_on_failure(claim, call, entry)
                 else:
                     self._join(claim, key, call, entries, still_running.get(key))
@@ -69,6 +72,8 @@ class Scheduler:
             counted.store.count_rows(len(reused))
             first_seen = sum(not counted.next(key + b" reused") for key in reused)
             run.reused += first_seen
+            summary.reused += len(reused) if is_read_again else first_seen
+            summary.is_news |= bool(first_seen)
             self._services.progress.reused += first_seen
 
     def is_running(self, claim: Claim, key: bytes | None) -> bool:
@@ -125,6 +130,7 @@ class Scheduler:
         job = self._jobs.get((claim.run, key))
         if job is None:
             claim.run.hold()
+            claim.execution.summary.started += 1
             if not self._jobs:
                 collector.relax()
             job = self._jobs[claim.run, key] = RowJob(
@@ -206,6 +212,7 @@ class Scheduler:
         )
         if outcome:
             self._services.progress.count(outcome.status == "completed")
+        job.claims[0].execution.summary.add(job, bool(outcome and outcome.status != "completed"))
         for claim in job.claims:
             claim.unfinished -= 1
             claim.unfinished_bytes -= job.call.size

@@ -122,6 +122,7 @@ class CallTrace:
             "aiquery.cost": call.cost,
             "aiquery.input_tokens": call.input_tokens,
             "aiquery.output_tokens": call.output_tokens,
+            "aiquery.cached_tokens": call.cached_tokens or None,
             "aiquery.agent_trace_id": call.reply and call.reply.agent_trace_id,
             "mlflow.llm.model": target.model,
             "gen_ai.request.model": target.model,

@@ -19,6 +19,7 @@ from aiquery.runtime.recorder import Recorder
 from aiquery.runtime.rows import KnownRows, Look
 from aiquery.runtime.runs import Run
 from aiquery.runtime.samples import Block, Samples
+from aiquery.runtime.summary import Summary
 from aiquery.udfs import Task
 
 # No engine says when an execution has ended, so we forget one that has been idle for long.
@@ -72,6 +73,7 @@ class Execution:
     """The statements that began with it."""
     looks: dict[Statement, Look] = field(default_factory=dict)
     taken_before: dict[Statement, int] = field(default_factory=dict)
+    summary: Summary = field(default_factory=Summary)
 
     def stop(self, error: AiQueryError) -> None:
         """No new request is made for it. Those in flight still finish, and are stored."""

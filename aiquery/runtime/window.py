@@ -34,7 +34,7 @@ class Window:
         for named in filter(None, self.claim.targets or [self.claim.operation.target]):
             target = named.loop_over or named
             rows += concurrency(target, settings, shares) * (
-                target.settings.batch_size if target.batches else 1
+                target.quirks.batch_size if target.batches else 1
             )
         return rows or max(1, settings.max_concurrency // shares)
 
@@ -54,7 +54,9 @@ class Window:
             rows = keyed(claim, batch, self._statements.failed, self._statements.is_shared)
             if rows.calls:
                 claim.targets.update(call.target for call in rows.calls)
-                services.progress.watch(claim.execution.id, services.client.in_flight, lambda: scheduler.idle)
+                services.progress.watch(
+                    claim.execution.summary, services.client.in_flight, lambda: scheduler.idle
+                )
                 scheduler.submit(claim, rows)
         except AiQueryError as error:
             claim.execution.stop(advised(error, claim.run, services.settings))

@@ -11,6 +11,7 @@ from aiquery.errors import RowError, SetupError, excerpt
 from aiquery.jsontext import Json
 from aiquery.protocols.messages import ToolCall
 from aiquery.protocols.supervisor import Hosted, check_body, mcp_tool, needs_approval, read_tools
+from aiquery.protocols.table import PROTOCOLS
 from aiquery.protocols.writing import user_message
 from aiquery.settings import Model, Settings, describe
 from tracing_tables import Destination
@@ -59,7 +60,8 @@ class Offer:
 
     @classmethod
     def of(cls, settings: Settings) -> "Offer":
-        speakers = [n for n, e in settings.endpoints.items() if e.protocol in (None, "chat", "responses")]
+        with_tools = [None, *(name for name, protocol in PROTOCOLS.items() if protocol.dialect)]
+        speakers = [name for name, endpoint in settings.endpoints.items() if endpoint.protocol in with_tools]
         if not (models := settings.server.models or speakers):
             raise SetupError(
                 "There is no model to serve. Declare one under [endpoints] in aiquery.toml, or pass --model."

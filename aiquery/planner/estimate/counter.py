@@ -96,7 +96,7 @@ class CallCounter:
     def _add(self, call: Call) -> None:
         values = (value for name, value in call.row.items() if name not in _NOT_READ_BY_A_MODEL)
         tokens = sum(len(v.encode() if isinstance(v, str) else to_json(v)) for v in values) / _BYTES_A_TOKEN
-        price = call.target.settings.input_price
+        price = (call.target.loop_over or call.target).price.rates(round(tokens)).input
         self.calls += 1
         self.input_tokens += tokens
         self.cost += tokens * (price or 0) / 1e6

@@ -6,6 +6,7 @@ import functools
 import math
 from dataclasses import dataclass
 
+from aiquery.endpoints.prices import dollars
 from aiquery.errors import SetupError, excerpt, own_error
 from aiquery.planner import tokens
 from aiquery.planner.answers import Answers
@@ -28,8 +29,8 @@ _REASONS = {
 class Estimate:
     """What a statement would send. The figures are None where `bound` is "unknown".
 
-    >>> print(Estimate("exact", calls=1200, input_tokens=30_000, cost=0.06))
-    1,200 calls, about 30,000 input tokens, about 0.06 for the input.
+    >>> print(Estimate("exact", calls=1200, input_tokens=30_000, cost=1.5))
+    1,200 calls, about 30,000 input tokens, about $1.50 for the input.
     """
 
     bound: Bound
@@ -39,7 +40,7 @@ class Estimate:
     input_tokens: int | None = None
     """Of the calls' own arguments, at four bytes a token."""
     cost: float | None = None
-    """Of the input tokens. None unless every endpoint that is called has an `input_price`."""
+    """Of the input tokens, in US dollars. None unless every endpoint that is called has a price."""
     reused: int = 0
     """Answers that the open run holds already. They are not in `calls`."""
     note: str = ""
@@ -49,8 +50,7 @@ class Estimate:
         if self.bound == "unknown":
             return f"The number of calls is unknown: {self.note}."
         figures = f"{_WORDS[self.bound]}{self.calls:,} calls, about {self.input_tokens:,} input tokens"
-        digits = 2 if (self.cost or 0) >= 0.01 else 6
-        cost = "" if self.cost is None else f", about {self.cost:,.{digits}f} for the input"
+        cost = "" if self.cost is None else f", about {dollars(self.cost)} for the input"
         reused = f" The run holds {self.reused:,} more answers already." if self.reused else ""
         return f"{figures}{cost}.{reused} {self.note}".rstrip()
 
