@@ -7,6 +7,7 @@ import duckdb
 import pytest
 from hypothesis import settings
 
+from aiquery.endpoints.providers import PROVIDERS
 from tests import engines
 from tests.child import start_spark
 from tests.stand_ins.counting import CountingServer
@@ -28,13 +29,17 @@ os.environ.update(
     DATABRICKS_AUTH_TYPE="pat",
     DATABRICKS_CONFIG_FILE=os.devnull,
 )
+# No test can reach a provider, or use the developer's key.
+for provider in PROVIDERS.values():
+    os.environ[provider.address_variable] = "http://127.0.0.1:9"
+    os.environ.update(dict.fromkeys(provider.key_variables, "a-key-for-tests"))
 # For a user, a bug in a rule only leaves the query unplanned.
 os.environ["AIQUERY_RAISE_PLANNER_BUGS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-HEAVY_FIXTURES = {"spark", "mlflow", "mlflow_tracking", "browser"}
+HEAVY_FIXTURES = {"spark", "mlflow", "mlflow_tracking", "browser", "small_model"}
 
 
 def pytest_addoption(parser):

@@ -110,8 +110,13 @@ def _outer_columns(query: Query, answers: Answers, node: exp.Select) -> dict[str
     outer, around = node.parent_select, node.find_ancestor(exp.Subquery)
     if outer is None or around is None or query.select_of(node):
         return {}
+    if isinstance(around.parent, exp.Lateral):
+        lateral = piece_of(around.parent)
+        whole = lateral._replace(start=lateral.tokens[1].start)
+    else:
+        whole = piece_of(around)
     try:
-        query.describe(around, f"SELECT 1 FROM {subquery(within_brackets(piece_of(around)).text())}")
+        query.describe(around, f"SELECT 1 FROM {subquery(within_brackets(whole).text())}")
     except BindError:
         return _columns(query, answers, outer) | _outer_columns(query, answers, outer)
     return {}

@@ -73,6 +73,8 @@ class Samples:
         self._text = text.strip("; \n") if text and block.is_named else None
         self._numbers = block.numbers.store.table()
         self._replayed: Samples | None = None
+        self._behind: list[Samples] = []
+        """That statement, and those whose samples it replays in turn."""
 
     @property
     def has_failed(self) -> bool:
@@ -118,7 +120,11 @@ class Samples:
         return sample
 
     def _sample_for(self, row: FoundRow) -> int | None:
-        """What this statement has for the row of another."""
+        """What this statement has for the row of another. If it was only displayed, what it would have had."""
+        found = (statement._own_for(row) for statement in (self, *self._behind))
+        return next((sample for sample in found if sample is not None), None)
+
+    def _own_for(self, row: FoundRow) -> int | None:
         number = self._rows.numbers.get(row.label) if row.label and self._rows.is_labelled else row.number
         return None if number is None else self.sample(row.call.digest, number)
 
@@ -139,6 +145,7 @@ class Samples:
                 continue
             if any(known) and not self._has_gone_on(earlier, itertools.compress(rows, known)):
                 self._replayed, self._first_asker = earlier, earlier._first_asker
+                self._behind = [earlier, *(s for s in earlier._behind if s.taken)][:_MOST_REPLAYS_TRIED]
                 return earlier
             if not any(known):
                 return None

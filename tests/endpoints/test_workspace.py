@@ -85,7 +85,7 @@ def test_a_workspace_that_stays_busy_stops_only_this_statement(
 def test_tasks_share_a_look_up_and_its_failure(duck, workspace, llama):
     async def together():
         return await asyncio.gather(
-            *(runtime.catalog.resolve("llama") for _ in range(8)), return_exceptions=True
+            *(runtime.services.client.catalog.resolve("llama") for _ in range(8)), return_exceptions=True
         )
 
     workspace.mishaps[LOOK_UP] = [status(503), status(503)]

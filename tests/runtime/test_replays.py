@@ -235,3 +235,15 @@ def test_a_stream_replays_a_micro_batch_and_no_other(spark_engine, spark, server
         file.unlink()
     stream()
     assert server.count == 4
+
+
+def test_a_replay_finds_the_rows_that_a_display_in_between_did_not_read(spark_engine, server):
+    ai = spark_engine.register()
+    spark_engine.questions(240, partitions=8)
+    query = "SELECT ai_query('bot', q) FROM t"
+    with ai.run("r"):
+        whole = spark_engine.column(query)
+        for run in (spark_engine.connection.sql, ai.sql):
+            run(query).show()
+            assert spark_engine.column(run(query)) == whole
+    assert server.count == 240

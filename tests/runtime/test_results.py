@@ -273,6 +273,8 @@ def test_a_large_result_is_kept_as_well(duckdb_engine, server):
     [
         "SELECT id, (SELECT ai_query('bot', q)) FROM t ORDER BY id",
         "SELECT id, a FROM t, LATERAL (SELECT ai_query('bot', q) AS a) ORDER BY id",
+        "SELECT * FROM t JOIN LATERAL (SELECT ai_query('bot', t.q) AS a) l ON true ORDER BY id",
+        "SELECT id, a FROM t, (SELECT ai_query('bot', q) AS a) ORDER BY id",
         "SELECT ai_query('bot', q) FROM t ORDER BY id DESC",
         "SET threads = 2; SELECT id, ai_query('bot', q) FROM t ORDER BY id;",
         "SUMMARIZE SELECT ai_query('bot', q) FROM t",
