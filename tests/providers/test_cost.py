@@ -13,7 +13,7 @@ from aiquery.protocols.messages import Reply
 from tests.providers.test_names import name_of
 from tests.stand_ins.counting import chat_reply, echo, status
 from tests.stand_ins.providers import HOSTS, THINKING_TOKENS, text_of
-from tests.waiting import eventually
+from tests.waiting import until
 
 RULES = "Follow this rule, which is a long one, to the letter.\n" * 100
 
@@ -182,7 +182,7 @@ def test_plain_sql_gets_its_closing_line_after_a_pause(duck, closing_lines):
     duck.register()
     duck.questions(3000)
     duck.rows("SELECT ai_query('bot', q) FROM t")
-    eventually(closing_lines)
+    until(closing_lines)
     assert closing_lines() == [
         "3,000 rows: 3,000 calls, 0 shared, 0 reused, 0 failed, 45,000 tokens, cost unknown."
     ]

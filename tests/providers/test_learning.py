@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.providers.test_names import look_up, name_of
-from tests.stand_ins.counting import echo, status, vector_of
+from tests.stand_ins.counting import chat_reply, echo, status, vector_of
 from tests.stand_ins.providers import nodes
 
 TYPED = "SELECT ai_query('model', q, returnType => 'STRUCT<n: INT>', failOnError => false) FROM t"
@@ -132,9 +132,10 @@ def test_schemas_are_sent_in_a_form_that_is_accepted(duck, providers, prefix, dd
 
 
 def test_databricks_gets_an_optional_parameter_without_any_of(duck, workspace):
+    workspace.serve("llama", "llm/v1/chat", lambda body: chat_reply("Yes"))
     duck.register(tools=[look_up])
-    duck.rows("SELECT ai_query('supervisor/llama', 'Hi', tools => ['look_up'], failOnError => false)")
-    (tool,) = workspace.calls[-1].body["tools"]
+    duck.rows("SELECT ai_query('supervisor/llama', 'Hi', tools => ['look_up'])")
+    (tool,) = workspace.bodies[-1]["tools"]
     assert tool["function"]["parameters"]["properties"]["note"]["type"] == ["string", "null"]
     assert not any("anyOf" in node for node in nodes(tool))
 

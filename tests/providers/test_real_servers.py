@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from aiquery.endpoints.embedded import EmbeddedModel
-from tests.waiting import eventually
+from tests.waiting import until
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("ollama") and shutil.which("llama-server")), reason="needs ollama and llama-server"
@@ -38,7 +38,7 @@ def running(command, url, **variables):
     with open(os.devnull, "w") as nowhere:
         process = psutil.Popen(command, env=os.environ | variables, stdout=nowhere, stderr=nowhere)
     try:
-        eventually(is_ready, 120)
+        until(is_ready, 120)
         yield
     finally:
         for each in (*process.children(recursive=True), process):

@@ -205,7 +205,7 @@ class Providers(CountingServer):
         require(
             asked.get("type") != "json_object" or "json" in str(messages).lower(), "Say JSON in the prompt."
         )
-        for labels in (node["enum"] for node in nodes(envelope) if envelope["strict"] and "enum" in node):
+        for labels in (node["enum"] for node in nodes(envelope) if envelope.get("strict") and "enum" in node):
             require(
                 len(labels) <= 250 or len("".join(labels)) <= 15_000, "Invalid schema for response_format."
             )
