@@ -54,7 +54,7 @@ class _Sizes:
 
     def refused(self, members: list[_Member], error: Refused) -> int | None:
         """Returns the number of rows to try, if the refusal names one."""
-        is_about_bytes = error.status == 413 or "token" in str(error).lower()
+        is_about_bytes = error.status in (413, 500) or "token" in str(error).lower()
         self._refused.append((members, is_about_bytes))
         named = None if is_about_bytes else _NAMED_LIMIT.search(str(error))
         rows = int(named[1]) // len(members[0].request.records) if named else 0

@@ -32,7 +32,7 @@ def build(request: Request, model: str | None, quirks: Quirks) -> Json:
     system = [block for m in everything if m["role"] == "system" for block in writing.parts(m["content"])]
     messages = [message for message in everything if message["role"] != "system"]
     schema = (request.response_format or {}).get("json_schema", {}).get("schema")
-    if request.response_format and not schema:
+    if request.response_format and not schema and "JSON" not in (request.instructions or ""):
         system.append({"type": "text", "text": "Reply with nothing but a JSON object."})
     parameters = dict(request.parameters)
     if (stop := parameters.pop("stop", None)) is not None:

@@ -1,6 +1,7 @@
 """Ollama and llama.cpp themselves, with a small model. They are skipped where those programs are missing."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import socket
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 CAPITAL = "'What is the capital of France?'"
-SHORT = "modelParameters => {'temperature': 0, 'max_tokens': 60}"
+SHORT = "modelParameters => {'temperature': 0, 'max_tokens': 60, 'stop': '.'}"
 LABEL = "returnType => 'ENUM(''positive'', ''negative'')'"
 TOO_LONG = "'The word is kiwi. ' || repeat('Here is some more text. ', 300) || 'Which word was it?'"
 TEMPLATE = (
@@ -44,6 +45,16 @@ def running(command, url, **variables):
         for each in (*process.children(recursive=True), process):
             each.kill()
         process.wait()
+
+
+def add_model(host, name, files, **more):
+    with httpx.Client(base_url=f"http://{host}/api", timeout=120, trust_env=False) as api:
+        digests = {}
+        for path, file in files.items():
+            digests[path] = f"sha256:{hashlib.sha256(file.read_bytes()).hexdigest()}"
+            api.post(f"/blobs/{digests[path]}", content=file.read_bytes()).raise_for_status()
+        model = {"model": name, "files": digests, "parameters": {"num_thread": 1}, "stream": False, **more}
+        assert api.post("/create", json=model).json() == {"status": "success"}
 
 
 def free_port():
@@ -75,14 +86,10 @@ def ollama_host(small_model):
         "OLLAMA_NO_CLOUD": "1",
         "OLLAMA_CONTEXT_LENGTH": "512",
     }
-    definitions = {
-        "small": f'FROM {small_model}\nPARAMETER num_thread 1\nTEMPLATE """{TEMPLATE}"""',
-        "all-minilm": f"FROM {folder / 'minilm'}\nPARAMETER num_thread 1",
-    }
     with running(["ollama", "serve"], f"http://{host}", **variables):
-        for name, definition in definitions.items():
-            (folder / "Modelfile").write_text(definition)
-            subprocess.run(["ollama", "create", name], cwd=folder, env=os.environ | variables, check=True)
+        add_model(host, "small", {small_model.name: small_model}, template=TEMPLATE)
+        encoder = [*(folder / "minilm").glob("*.*"), folder / "minilm" / "1_Pooling" / "config.json"]
+        add_model(host, "all-minilm", {str(f.relative_to(folder / "minilm")): f for f in encoder if f.is_file()})
         yield host
 
 
@@ -118,6 +125,7 @@ def test_answers_and_their_failures(duck, small_model, request, program, protoco
     url = request.getfixturevalue(program) + "/v1"
     duck.register({"m": {"url": url, "protocol": protocol, "model": "small", "mode": mode}})
     call = duck.value(f"SELECT ai_invoke('m', {CAPITAL}, instructions => 'Be brief.', {SHORT})")
+    assert call["errorMessage"] is None
     assert "Paris" in call["result"] and call["input_tokens"] > 10 and call["output_tokens"] > 1
     assert "cut off" in str(
         duck.error(f"SELECT ai_query('m', {CAPITAL}, modelParameters => {{'max_tokens': 2}})")
