@@ -136,6 +136,7 @@ class Reader(contextlib.ExitStack):
 
     def follow(self, text):
         con = self.fixture("con")
+        self.fixture("monkeypatch").setenv("OPENAI_BASE_URL", self.server.url)
         shutil.copytree(ROOT / "examples", "examples")
         con.sql(ROWS).write_csv("questions.csv")
         self._write_settings()

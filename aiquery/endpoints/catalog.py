@@ -207,9 +207,10 @@ class Catalog:
 
     def _unknown(self, name: str, reason: str) -> SetupError:
         known = ", ".join(sorted({*self._settings.endpoints, "local"}))
+        prefixes = f" The providers are: {', '.join(PROVIDERS)}." if "/" in name else ""
         return SetupError(
-            f"Unknown endpoint '{excerpt(name)}'. The known names are: {known}. A provider's model is named "
-            f"<provider>/<model>, with one of {', '.join(PROVIDERS)}. {reason}"
+            f"Unknown endpoint '{excerpt(name)}'. The known names are: {known}, and <provider>/<model>, "
+            f"such as openai/gpt-4o-mini.{prefixes} {reason}"
         )
 
 

@@ -37,10 +37,14 @@ class Summary:
             cost = (
                 "cost unknown"
                 if self.cost is None
-                else f"{cost}, and {self.unpriced:,} calls of unknown cost"
+                else f"{cost}, and {_counted(self.unpriced, 'call')} of unknown cost"
             )
         line = (
-            f"{self.rows:,} rows: {self.calls:,} calls, {shared:,} shared, {self.reused:,} reused, "
+            f"{_counted(self.rows, 'row')}: {_counted(self.calls, 'call')}, {shared:,} shared, {self.reused:,} reused, "
             f"{self.failed:,} failed, {self.tokens:,} tokens, {cost}."
         )
         return line + " Equal requests share a call, unless temperature is above 0." * bool(shared)
+
+
+def _counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"

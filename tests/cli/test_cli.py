@@ -26,13 +26,16 @@ def _project(server, tmp_path, monkeypatch):
     (tmp_path / "questions.csv").write_text('q\none\n"two, [red]b\x1b[2J"\n')
 
 
+CLOSING_LINE = re.compile(r"^\d+ rows?: \d+ calls?, .*\n", re.M)
+
+
 def aiquery(*arguments):
     return subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, check=False)
 
 
 def succeed(*arguments):
     result = aiquery(*arguments)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, CLOSING_LINE.sub("", result.stderr)) == (0, "")
     return result.stdout
 
 
@@ -120,7 +123,10 @@ def test_a_failed_query_keeps_the_old_file_and_resumes(server, tmp_path):
     assert re.search(rf"{name} +\S+ \S+ +1 +1 +0 +7 days", succeed("runs"))
 
     resumed = aiquery("sql", QUERY, "-o", "out.csv", "--run", name)
-    assert resumed.stderr == f"Run '{name}' reused 1 stored answers.\n"
+    assert resumed.stderr.splitlines() == [
+        "2 rows: 1 call, 0 shared, 1 reused, 0 failed, 15 tokens, cost unknown.",
+        f"Run '{name}' reused 1 stored answers.",
+    ]
     assert server.count == 3
     succeed("runs", "--delete", name)
     assert name not in succeed("runs")
@@ -137,7 +143,8 @@ def test_ctrl_c_names_the_run_to_resume(server):
         server.wait_for(100)
         process.send_signal(signal.SIGINT)
         name = re.fullmatch(
-            r"aiquery: The statement was cancelled.*ai\.run\('(.+?)'\).*\n", process.stderr.read()
+            r"\d+ rows: .*\naiquery: The statement was cancelled.*ai\.run\('(.+?)'\).*\n",
+            process.stderr.read(),
         )[1]
     assert re.search(rf"{name} +\S+ \S+ +{server.count} ", succeed("runs"))
 
@@ -149,7 +156,7 @@ def test_progress_shows_in_a_terminal(server):
     shown = os.read(terminal, 10_000).decode()
     os.close(end), os.close(terminal)
     assert "0 done, 0 failed, 2 in flight, 0 retried, 0 tokens" in shown
-    assert re.search(r"2 done, 0 failed, 0 in flight, 0 retried, 30 tokens, [\d.]+/s\r\n$", shown)
+    assert shown.endswith("\r2 rows: 2 calls, 0 shared, 0 reused, 0 failed, 30 tokens, cost unknown.\r\n")
 
 
 def test_trace_and_compact():

@@ -76,7 +76,9 @@ def test_a_model_is_asked_for_the_schema(engine, server):
 
 def test_json_in_a_fence_or_after_thinking_is_parsed_and_a_wrong_field_is_named(engine, server):
     answers = ['```json\n{"n": 1}\n```', '<think>{"n": 0}?</think>\n{"n": 1}', '{"n": "many"}', "{}"]
-    server.answer = lambda call: answers[int(call.text)]
+    server.answer = lambda call: answers[
+        int(next(m["content"] for m in call.body["messages"] if m["role"] == "user"))
+    ]
     engine.register()
     results = engine.column(
         "SELECT ai_query('model', id, 'STRUCT<n: INT>', false) FROM range(4) t(id) ORDER BY id"
@@ -129,7 +131,10 @@ def test_images_go_with_the_request(engine, server):
     engine.register()
     engine.table("t", {"one": [PNG, b"plain text"], "several": [[PNG, JPEG], None]}, partitions=1)
     good, bad = engine.column("SELECT ai_query('model', 'What?', files => one, failOnError => false) FROM t")
-    assert (good["result"], bad["errorMessage"]) == ("seen", "A file is neither a JPEG nor a PNG image.")
+    assert (good["result"], bad["errorMessage"]) == (
+        "seen",
+        "A file is not a PDF, nor a JPEG, PNG, GIF or WebP image.",
+    )
     engine.rows("SELECT ai_query('bot', 'What?', files => several) FROM t WHERE several IS NOT NULL")
     png, jpeg = "data:image/png;base64,iVBORw0KGgpmaXJzdA==", "data:image/jpeg;base64,/9j/c2Vjb25k"
     assert [call.text for call in server.received] == [

@@ -124,7 +124,7 @@ def test_ai_judge_in_sql(engine, server):
     server.answer = lambda call: '{"rationale": "unsure", "verdict": null}'
     outcome = engine.value("SELECT ai_judge('model', 'q', 'a', 'Is right.', failOnError => false)")
     assert outcome["result"] is None and "verdict" in outcome["errorMessage"]
-    assert server.count == 2
+    assert server.count == 3  # the last is asked for twice
 
 
 def test_ai_judge_as_a_column(spark_engine, server):

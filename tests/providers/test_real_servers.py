@@ -89,7 +89,9 @@ def ollama_host(small_model):
     with running(["ollama", "serve"], f"http://{host}", **variables):
         add_model(host, "small", {small_model.name: small_model}, template=TEMPLATE)
         encoder = [*(folder / "minilm").glob("*.*"), folder / "minilm" / "1_Pooling" / "config.json"]
-        add_model(host, "all-minilm", {str(f.relative_to(folder / "minilm")): f for f in encoder if f.is_file()})
+        add_model(
+            host, "all-minilm", {str(f.relative_to(folder / "minilm")): f for f in encoder if f.is_file()}
+        )
         yield host
 
 

@@ -1,5 +1,6 @@
 """Rate limits that a server announces in its headers."""
 
+import asyncio
 import datetime
 import math
 import time
@@ -20,6 +21,12 @@ class Announced:
         self.level, self.capacity = burst, limit if honest else burst
         self.refilled = None
         self.refused = 0
+
+    async def after(self, seconds, call):
+        """The request counts when it comes, and its answer takes this long."""
+        reply = self(call)
+        await asyncio.sleep(seconds * (reply.status == 200))
+        return reply
 
     def __call__(self, call):
         now, rate = time.monotonic(), self.limit / 60

@@ -107,7 +107,8 @@ def text_of(content):
 
 def stream_of(frames):
     lines = (
-        f"event: {frame.get('type')}\n" * ("type" in frame) + f"data: {json.dumps(frame)}\n\n" for frame in frames
+        f"event: {frame.get('type')}\n" * ("type" in frame) + f"data: {json.dumps(frame)}\n\n"
+        for frame in frames
     )
     ending = "" if "type" in frames[0] else "data: [DONE]\n\n"
     return web.Response(text="".join(lines) + ending, content_type="text/event-stream")
