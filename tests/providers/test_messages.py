@@ -65,7 +65,8 @@ def test_a_stream_that_breaks_is_asked_for_again(duck, providers, ending):
 
 def test_the_options_go_where_the_api_wants_them(duck, providers):
     duck.register()
-    parameters = "{'stop': 'END', 'thinking': {'type': 'enabled', 'budget_tokens': 5000}, 'output_config': {'effort': 'low'}}"
+    thinking = "{'type': 'enabled', 'budget_tokens': 5000}"
+    parameters = duck.struct(stop="'END'", thinking=thinking, output_config="{'effort': 'low'}")
     duck.value(
         CALL.format(
             f", instructions => 'Be brief.', actor => 'u7', returnType => 'INT', modelParameters => {parameters}"

@@ -160,7 +160,9 @@ def test_an_sdks_arguments_get_the_right_form(con, settings):
 
 
 def test_an_endpoints_parameters_are_defaults_and_part_of_the_key(duck, server):
-    query = "SELECT ai_query('model', 'Hi' || i * 0, modelParameters => {'max_completion_tokens': 9}) FROM range(2) t(i)"
+    query = (
+        "SELECT ai_query('model', i * 0, modelParameters => {'max_completion_tokens': 9}) FROM range(2) t(i)"
+    )
     for defaults, calls in (
         ({"seed": 1, "max_tokens": 5}, 1),
         ({"seed": 2}, 2),

@@ -147,7 +147,8 @@ def test_ollama_by_name_refuses_a_prompt_that_does_not_fit(duck, small_model, ol
     )
     # Too few words for the usage to show a cut, and too many tokens for the context.
     dense = "repeat('7', 700)"
-    earlier = f"[{{'role': 'user', 'content': {dense}}}, {{'role': 'assistant', 'content': 'So.'}}, {{'role': 'user', 'content': 'Hi'}}]"
+    turns = ("user", dense), ("assistant", "'So.'"), ("user", "'Hi'")
+    earlier = duck.array(*(duck.struct(role=duck.text(role), content=text) for role, text in turns))
     for request in (TOO_LONG, dense, earlier):
         assert "context length" in str(duck.error(f"SELECT ai_query('ollama/small', {request}, {SHORT})"))
     larger = "modelParameters => {'num_ctx': 1024, 'temperature': 0}"

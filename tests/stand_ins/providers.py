@@ -212,7 +212,7 @@ class Providers(CountingServer):
             )
         require(
             not ("max_tokens" in body and re.match(r"o\d|gpt-5", model)),
-            "Unsupported parameter: 'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead.",
+            "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.",
         )
         is_explicit = "prompt_cache_options" in body
         require(not is_explicit or model == "gpt-5.6", "Unknown parameter: 'prompt_cache_options'.")
