@@ -21,6 +21,7 @@ from aiquery.errors import (
 )
 from aiquery.http.retrying import LONGEST_DELAY_SECONDS, given_up, retry_delay, retrying
 from aiquery.protocols.messages import Reply, Request
+from aiquery.protocols.quirks import CAPS
 
 _A_MODEL = ' If it is a plain model, declare kind = "model".'
 _CONNECTS_TO_A_NEW_ENDPOINT = 3
@@ -36,6 +37,9 @@ async def send(lane: Lane, request: Request, callers: Sequence[Caller], more_to_
         caller.got_slot()
     target = lane.target
     exchange = LiveExchange(lane, await target.start() if target.start else target.url, callers)
+    if request.parameters:
+        caps = (request.parameters.get(name) for name in CAPS)
+        exchange.cap = next((cap for cap in caps if isinstance(cap, int)), 0)
     attempts = _Attempts(exchange, request, more_to_try)
     try:
         return await retrying(attempts.make, attempts.recover)
@@ -76,7 +80,8 @@ class _Attempts:
             and protocol.failure_under_200(reply.raw, exchange.is_agent)
         )
         self._count_tokens(reply, bool(failure))
-        self._count_cost(reply)
+        if self.lane.target.price.may_be_known:
+            self._count_cost(reply)
         reply = exchange.without_secrets(reply)
         self.caller.replied(reply)
         if failure:

@@ -47,8 +47,10 @@ class Client:
             request = target.with_defaults(request)
             if target.batches:
                 return await self._batcher.send(lane, request, caller)
-            request, scouts = await _scouts_for(lane, request) if target.kind == "model" else (request, [])
-            if not scouts:
+            warming = None
+            if target.quirks.caching and target.kind == "model":
+                request, warming = await lane.shared_parts.marked(request)
+            if not (scouts := _scouts_for(lane, request, warming)):
                 return await _send_alone(lane, request, caller)
             async with contextlib.AsyncExitStack() as stack:
                 for scout, seconds in scouts:
@@ -70,21 +72,21 @@ class Client:
         return lane
 
 
-async def _scouts_for(lane: Lane, request: Request) -> tuple[Request, list[tuple[Scout, float]]]:
-    """The request with its shared part marked, and whom it follows for how long, unless it is the first."""
-    quirks, scouts = lane.target.quirks, []
-    if quirks.caching:
-        request, warming = await lane.shared_parts.marked(request)
-        scouts += [(warming, SECONDS_FOR_AN_ANSWER)] if warming else []
+def _scouts_for(lane: Lane, request: Request, warming: Scout | None) -> list[tuple[Scout, float]]:
+    """Whom the request follows and for how long, unless it is the first of its kind."""
+    quirks, scouts = lane.target.quirks, [(warming, SECONDS_FOR_AN_ANSWER)] if warming else []
     if lane.budget.max_cost is not None:
         scouts.append((lane.scouts["cost"], SECONDS_FOR_AN_ANSWER))
-    if request.response_format or request.actor or (request.parameters and request.parameters.keys() & CAPS):
+    may_be_refused = (
+        request.response_format or request.actor or (request.parameters and request.parameters.keys() & CAPS)
+    )
+    if may_be_refused and lane.target.kind == "model":
         has_format = bool(request.response_format)
         # At a server that ignores schemas, each row that went too soon would be paid for twice.
         is_in_doubt = has_format and quirks.keeps_to_schemas is None
         scout = lane.scouts[has_format, *request.parameters.keys() & CAPS, bool(request.actor)]
         scouts.append((scout, SECONDS_FOR_A_SHORT_ANSWER if is_in_doubt else SECONDS_FOR_A_REFUSAL))
-    return request, [(scout, seconds) for scout, seconds in scouts if not scout.is_back]
+    return scouts and [(scout, seconds) for scout, seconds in scouts if not scout.is_back]
 
 
 async def _send_alone(lane: Lane, request: Request, caller: Caller) -> Reply:

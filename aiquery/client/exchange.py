@@ -48,6 +48,8 @@ class LiveExchange:
     posted = False
     """Whether that request was a POST."""
     body: Json | None = None
+    cap = 0
+    """The user's limit on the answer's tokens."""
     expected_cost = 0.0
     """What the budget holds for it until its cost is known."""
     _got_reply = False
@@ -186,7 +188,7 @@ class LiveExchange:
             )
         tokens = lane.pacer.estimate(len(data)) if data and not self.charged else 0
         check_wanted = self.check_wanted if data else self.check_wanted_or_running
-        cap = _cap(body) if body else 0
+        cap = self.cap if data else 0
         self.sent = lane.pacer.pass_now(tokens, cap) or await lane.pacer.wait(tokens, cap, check_wanted)
 
         def send(credentials: Mapping[str, str]) -> Awaitable[Response]:
@@ -196,7 +198,8 @@ class LiveExchange:
                     self._credentials.append({"key": key})  # the header's own name may not show what it is
             check_wanted()
             if data and not self.charged:
-                lane.budget.charge(expected := lane.expected_cost(tokens))
+                expected = 0 if lane.budget.max_cost is None else lane.expected_cost(tokens)
+                lane.budget.charge(expected)
                 self.expected_cost += expected
                 self.charged, self.estimated_tokens = True, tokens
             return self._send(self._below(path), data, {**(extra_headers or {}), **credentials})
@@ -251,8 +254,3 @@ class LiveExchange:
             query_string=query,
             encoded=True,
         )
-
-
-def _cap(body: Json) -> int:
-    cap = body.get("max_tokens") or body.get("max_completion_tokens") or body.get("max_output_tokens")
-    return cap if isinstance(cap, int) else 0

@@ -127,7 +127,8 @@ class Health:
         self.reached, self.last_success = True, time.monotonic()
         self._last_setup_served = weakref.ref(setup)
         self._served += 1
-        self._newest_served = max(self._newest_served, sent)
+        if sent > self._newest_served:
+            self._newest_served = sent
         if self._refusals:
             self._keep_refusals([refusal for refusal in self._refusals if refusal.sent > sent])
         if self._witnesses and (self._outage is None or sent >= self._outage.last_sent):

@@ -110,6 +110,7 @@ class Lane:
         self.pacer = Pacer(
             (declared.requests_per_minute or math.inf) / 60 / shares,
             (declared.tokens_per_minute or math.inf) / 60 / shares,
+            target.kind == "model",
         )
         self.health = Health(target, settings, activity)
         self.scouts: defaultdict[object, Scout] = defaultdict(Scout)
@@ -125,8 +126,6 @@ class Lane:
         self._left_taken: dict[object, asyncio.TimerHandle] = {}
 
     def expected_cost(self, input_tokens: float) -> float:
-        if self.budget.max_cost is None:
-            return 0
         return max(self.usual_cost or 0, self.target.price.of_tokens(round(input_tokens)) or 0)
 
     def leave_slot_taken(self, run_id: str | None) -> None:

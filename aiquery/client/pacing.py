@@ -11,6 +11,8 @@ from aiquery.client.allowances import Allowance, Size, announced_in, announces_l
 
 # Until a first reply shows that the server keeps up, a full window does not leave at once.
 _OPENING_RATE = 2000.0
+# The very first requests to a model leave more slowly still, since any reply may announce a limit.
+_FIRST_REQUESTS, _FIRST_RATE = 64, 400.0
 # A timer that fires late is made up for, by this much at most.
 _CATCH_UP_SECONDS = 0.02
 _FIRST_GUESS = 40.0
@@ -53,9 +55,8 @@ class FoundRate:
         self._excused = 0
         self._took_nothing = False
 
-    def sent(self, now: float) -> Sent:
-        self._last = sent = Sent(self._last.number + 1, now)
-        refusals = self._refusals
+    def note(self, sent: Sent) -> None:
+        self._last, now, refusals = sent, sent.time, self._refusals
         if refusals and sent.number - refusals[0].number > _REQUESTS_THAT_EXCUSE_A_REFUSAL * len(refusals):
             refusals.clear()
         count, seconds = sent.number - self._step.number, now - self._step.time
@@ -66,7 +67,6 @@ class FoundRate:
                 self._growth = min(1.0, 2 * self._growth)
             if self.per_second > 2 * _OPENING_RATE:
                 self._throttled, self.per_second = False, math.inf
-        return sent
 
     def answered(self) -> None:
         if not self._throttled:
@@ -116,7 +116,8 @@ class FoundRate:
 
 
 class Pacer:
-    def __init__(self, requests_per_second: float, tokens_per_second: float) -> None:
+    def __init__(self, requests_per_second: float, tokens_per_second: float, is_model: bool) -> None:
+        self._has_heard = not is_model
         self.found = FoundRate()
         self._requests_per_second = requests_per_second
         self._tokens_per_second = tokens_per_second
@@ -135,7 +136,7 @@ class Pacer:
         return max(1.0, request_bytes / 4 + self._unforeseen_tokens)
 
     def pass_now(self, tokens: float, cap: int) -> Sent | None:
-        """Let a request leave, if that is due and none is waiting."""
+        """Let a request leave, if that is due and none is waiting. `cap` is its limit on the answer's tokens."""
         return None if self._waiting else self._pass(tokens, cap)
 
     def wait(self, tokens: float, cap: int, check_wanted: Callable[[], None]) -> asyncio.Future[Sent]:
@@ -151,6 +152,7 @@ class Pacer:
         self._unforeseen_tokens += (used - estimated) / 8
 
     def hear(self, sent: Sent, headers: Mapping[str, str]) -> None:
+        self._has_heard = True
         if not self._allowances and announces_limits(headers):
             self._allowances = announced_in(headers)
         for allowance in self._allowances:
@@ -191,13 +193,17 @@ class Pacer:
         self._tokens_paid_until = (
             max(self._tokens_paid_until, self._last_request) + tokens / self._tokens_per_second
         )
-        self._count, self._last_size = self.found.sent(now).number, (tokens, cap)
+        self._count, self._last_size = self._count + 1, (tokens, cap)
         self._tokens += tokens
-        self._reserved += max(tokens, cap)
-        return Sent(self._count, now, (self._tokens, self._reserved))
+        self._reserved += tokens if tokens > cap else cap
+        sent = Sent(self._count, now, (self._tokens, self._reserved))
+        self.found.note(sent)
+        return sent
 
     def _due(self, tokens: float, cap: int) -> float:
         rate = min(self._requests_per_second, self.found.per_second)
+        if not self._has_heard and self._count < _FIRST_REQUESTS:
+            rate = min(rate, _FIRST_RATE)
         due = max(self._last_request + 1 / rate, self._tokens_paid_until, self._closed_until)
         for allowance in self._allowances:
             total = Size(self._count, self._tokens, self._reserved)

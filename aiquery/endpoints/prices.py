@@ -25,6 +25,7 @@ class Price:
     def __init__(self, declared: Endpoint, price_list: str | None, model: str | None) -> None:
         self._declared, self._list, self._model = declared, price_list, model or ""
         self._is_declared = declared.input_price is not None or declared.output_price is not None
+        self.may_be_known = self._is_declared or price_list is not None
         # Pricing each call through the library would take as long as all the rest of it.
         self._tiers = functools.lru_cache(maxsize=32)(self._find_tiers)
 
@@ -35,7 +36,7 @@ class Price:
 
     def of(self, reply: Reply) -> float | None:
         """None if the reply has no usage, or if some of its tokens have no price."""
-        if not (self._list or self._is_declared) or (reply.input_tokens, reply.output_tokens) == (None, None):
+        if not self.may_be_known or (reply.input_tokens, reply.output_tokens) == (None, None):
             return None
         body = reply.raw if isinstance(reply.raw, dict) else {}
         if self._list == "openrouter" and not self._is_declared and (billed := _billed(body)) is not None:

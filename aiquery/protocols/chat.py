@@ -22,10 +22,12 @@ def build(request: Request, model: str | None, is_agent: bool, quirks: Quirks) -
     ours = _for_the_cache(request, quirks) if quirks.caching else {}
     if request.actor is not None and not is_agent:
         ours["user"] = request.actor
+    if request.files:
+        messages = writing.with_files(messages, [_file(url, quirks) for url in request.files])
     return writing.body(
         request,
         model,
-        messages=writing.with_files(messages, [_file(url, quirks) for url in request.files]),
+        messages=messages,
         response_format=request.response_format,
         tools=request.tools or None,
         custom_inputs=request.custom_inputs,
@@ -63,8 +65,8 @@ def parse(body: Any) -> Reply:
         choice = body["choices"][0]
         message = choice["message"]
         reply = Reply(body, text=reading.content_text(message.get("content")))
-        reply.tool_calls = [reading.tool_call(call) for call in message.get("tool_calls") or ()]
-        if reply.tool_calls:
+        if calls := message.get("tool_calls"):
+            reply.tool_calls = list(map(reading.tool_call, calls))
             reply.text = None  # what a model says before it uses a tool is not its answer
         reply.problem = finishing.problem(choice.get("finish_reason"))
         if refusal := message.get("refusal"):

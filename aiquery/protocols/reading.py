@@ -113,6 +113,8 @@ def with_usage(reply: Reply, usage: Any) -> Reply:
 def with_agent_extras(reply: Reply, body: Json) -> Reply:
     """Add what MLflow agents return beside their answer."""
     reply.custom_outputs = body.get("custom_outputs")
+    if not body.keys() & ("databricks_output", "metadata"):
+        return reply
     trace = dig(body, "databricks_output", "trace")
     if isinstance(trace, dict):
         reply.agent_trace = trace
@@ -199,7 +201,8 @@ def _finish_reason(message: Json) -> Any:
 
 
 def _error_in(body: Json) -> Any:
-    return body.get("error") or (body.get("error_code") and body) or dig(body, "databricks_output", "error")
+    inner = "databricks_output" in body and dig(body, "databricks_output", "error")
+    return body.get("error") or (body.get("error_code") and body) or inner
 
 
 def _message_text(content: Any) -> str:
@@ -217,7 +220,7 @@ def _message_text(content: Any) -> str:
 
 
 def count(value: Any) -> int | None:
-    return int(value) if isinstance(value, int | float) and 0 <= value < 2**40 else None
+    return int(value) if type(value) in (int, float) and 0 <= value < 2**40 else None
 
 
 def dig(value: Any, *keys: str) -> Any:

@@ -13,8 +13,6 @@ SHORTEST_CACHED_PROMPT = 2000
 
 def merged(base: Json, extra: Json) -> Json:
     """`extra` over `base`, merging objects that both have."""
-    if not extra:
-        return base
     both = {
         key: merged(base[key], value)
         for key, value in extra.items()
@@ -26,8 +24,10 @@ def merged(base: Json, extra: Json) -> Json:
 def body(request: Request, model: str | None, **fields: object) -> Json:
     """The fields that have a value, with the user's parameters and extra body over them."""
     present: Json = {"model": model} if model else {}
-    present.update((name, value) for name, value in fields.items() if value is not None)
-    return merged(merged(present, request.parameters), request.extra_body)
+    present |= {name: value for name, value in fields.items() if value is not None}
+    for own in (request.parameters, request.extra_body):
+        present = merged(present, own) if own else present
+    return present
 
 
 def prompt(request: Request, mark: Json | None = None) -> list[Json]:
