@@ -81,7 +81,10 @@ class Job(CallRecord):
         try:
             reply = await self.services.client.send(target, request, caller)
         except RowError as error:
-            if not isinstance(error, OutcomeUnknown | Forgotten):
+            if isinstance(error, OutcomeUnknown | Forgotten):  # it may be billed all the same
+                self.calls += 1
+                self.unpriced += 1
+            else:
                 steps.settle(step)
             raise
         steps.settle(step)

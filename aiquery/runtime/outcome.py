@@ -44,7 +44,7 @@ class CallRecord:
     output_tokens: int | None = None
     cached_tokens: int = 0
     calls: int = 0
-    """The replies that it got, besides those from the journal."""
+    """Its requests that got a reply or whose outcome is unknown, besides those from the journal."""
     priced: float | None = None
     """The cost of those that have one."""
     unpriced: int = 0

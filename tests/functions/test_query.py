@@ -204,5 +204,5 @@ def test_an_unknown_endpoint_lists_the_known_ones(engine, monkeypatch):
     engine.register()
     error = engine.error("SELECT ai_query('bott', 'hi', failOnError => false)")
     assert isinstance(error, aiquery.SetupError)
-    assert "'bott'. The known names are: bot, embed, local, model." in str(error)
+    assert "'bott'. The known names are: bot, embed, local, model, and <provider>/<model>" in str(error)
     assert len(str(error)) < 300

@@ -190,7 +190,8 @@ def test_the_command_line_retries_unknown_outcomes_when_told_to(server, tmp_path
     server.answer = lambda call: status(504) if not call.repeat else echo(call)
     (tmp_path / "aiquery.toml").write_text(f'[endpoints.bot]\nurl = "{server.url}"\nprotocol = "responses"\n')
     command = [sys.executable, "-m", "aiquery", "sql", "SELECT ai_query('bot', 'refund')"]
-    first = subprocess.run(command, capture_output=True, text=True).stderr
+    closing_line, first = subprocess.run(command, capture_output=True, text=True).stderr.split("\n", 1)
+    assert closing_line == "1 row: 1 call, 0 shared, 0 reused, 1 failed, 0 tokens, cost unknown."
     assert first.startswith("aiquery: Endpoint 'bot' failed")
     command += ["--run", re.search(r"ai\.run\('(.+?)'\)", first)[1]]
     assert "--retry-unknown" in subprocess.run(command, capture_output=True, text=True).stderr
