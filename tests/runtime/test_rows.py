@@ -126,7 +126,7 @@ def test_unnest_of_a_random_request_is_one_call(duckdb_engine, server, run_on_du
     duckdb_engine.questions(5)
     query = "SELECT unnest(ai_invoke('bot', q || random())) FROM t"
     rows = rows_or_refusal(duckdb_engine, run_on_duckdb, query)
-    assert rows is None or all(row[0] in row[-1] for row in rows)
+    assert rows is None or all(row[0] in row[-2] for row in rows)
     assert server.count <= 5
 
 
