@@ -55,7 +55,7 @@ async def send(lane: Lane, request: Request, callers: Sequence[Caller], more_to_
 class _Attempts:
     """Those of one call."""
 
-    _counted = _lessons = 0
+    _counted = _lessons = _refusals_told = 0
 
     def __init__(self, exchange: LiveExchange, request: Request, more_to_try: bool) -> None:
         self._request = request
@@ -87,6 +87,8 @@ class _Attempts:
         if failure:
             raise exchange.failed_after_all(failure)
         exchange.count_as_served()
+        if self._refusals_told:
+            self.lane.pacer.has_met_a_limit = True
         return reply
 
     async def recover(self, error: Exception) -> None:
@@ -160,9 +162,7 @@ class _Attempts:
                 raise SetupError(f"{error} Check its url ({url}), and that the server is running.")
             return
 
-        was_at_fault = trial.at_fault = trial.at_fault or (
-            not trial.failures and self.caller.has_met(error.status)
-        )
+        trial.at_fault = trial.at_fault or (not trial.failures and self.caller.has_met(error.status))
         # A proxy cuts the line to every run that takes long, which is no outage.
         line_was_cut = (
             exchange.is_following and isinstance(error, OutcomeUnknown) and error.status in (None, 504)
@@ -170,16 +170,23 @@ class _Attempts:
         is_endpoints = not (line_was_cut and not health.paused) and health.failed(
             trial, error, exchange.sent.time, is_last_try=self._counted + 1 >= max_attempts
         )
-        if isinstance(error, NotTaken) and error.status == 429 and not was_at_fault:
-            if trial.at_fault:
-                self.lane.pacer.found.excuse_one()
-            elif not health.paused and trial.failures <= _REFUSALS_THAT_SHOW_THE_RATE:
-                self.lane.pacer.refused(exchange.sent, error.retry_after)
+        if isinstance(error, NotTaken) and error.status == 429:
+            self._tell_the_pacer(error)
 
         # Waiting for one's turn, or for a line to a run that goes on, is no attempt while others are served.
         waiting = error.status == 429 or (exchange.run_id is not None and error.status is None)
         self._counted += not (is_endpoints or (waiting and health.served_others_since(self._last_failure)))
         self._last_failure = time.monotonic()
+
+    def _tell_the_pacer(self, error: NotTaken) -> None:
+        pacer, is_early = self.lane.pacer, self.trial.failures <= _REFUSALS_THAT_SHOW_THE_RATE
+        # Where there is a real limit, some rows are refused twice by chance.
+        if self.trial.at_fault and not (is_early and pacer.has_met_a_limit):
+            pacer.found.excuse(self._refusals_told)
+            self._refusals_told = 0
+        elif is_early and not self.lane.health.paused:
+            pacer.refused(self.exchange.sent, error.retry_after)
+            self._refusals_told += 1
 
     async def _give_up_if_due(self, error: TransientError) -> None:
         exchange, lane = self.exchange, self.lane

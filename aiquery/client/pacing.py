@@ -76,9 +76,9 @@ class FoundRate:
             self._took_nothing = False
             self._refusals.clear()
 
-    def excuse_one(self) -> None:
-        """A 429 has turned out to be its row's own. It was counted already, so the next one is not."""
-        self._excused = min(self._excused + 1, _REFUSALS_FOR_A_CUT)
+    def excuse(self, count: int) -> None:
+        """Some 429s have turned out to be their row's own. They were counted already, so the next are not."""
+        self._excused = min(self._excused + count, _REFUSALS_FOR_A_CUT)
 
     def refused(self, sent: Sent) -> bool:
         """Count a 429. Returns whether the server seems to take nothing at all."""
@@ -119,6 +119,8 @@ class Pacer:
     def __init__(self, requests_per_second: float, tokens_per_second: float, is_model: bool) -> None:
         self._has_heard = not is_model
         self.found = FoundRate()
+        self.has_met_a_limit = False
+        """Whether a request that got a 429 was served later."""
         self._requests_per_second = requests_per_second
         self._tokens_per_second = tokens_per_second
         self._last_request = -math.inf

@@ -90,7 +90,7 @@ def test_spark(server):
         "--format=json",
     )
     assert json.loads(result.stdout)[0] == {"r": "echo: one"}
-    assert re.fullmatch(r"aiquery: \[UNRESOLVED_COLUMN.*`nope`.*\n", result.stderr)
+    assert re.fullmatch(r"2 rows: 2 calls, .*\naiquery: \[UNRESOLVED_COLUMN.*`nope`.*\n", result.stderr)
     assert server.count == 2
 
 
@@ -143,7 +143,7 @@ def test_ctrl_c_names_the_run_to_resume(server):
         server.wait_for(100)
         process.send_signal(signal.SIGINT)
         name = re.fullmatch(
-            r"\d+ rows: .*\naiquery: The statement was cancelled.*ai\.run\('(.+?)'\).*\n",
+            r"[\d,]+ rows: [\d,]+ calls, 0 shared, .*\naiquery: The statement was cancelled.*ai\.run\('(.+?)'\).*\n",
             process.stderr.read(),
         )[1]
     assert re.search(rf"{name} +\S+ \S+ +{server.count} ", succeed("runs"))

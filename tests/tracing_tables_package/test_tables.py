@@ -110,6 +110,7 @@ def test_calls_are_flat_rows(engine, tmp_path):
         "cost": 0.25,
         "error": "too slow",
         "trace_id": records[0].trace_id,
+        "cached_tokens": None,
     }
 
 
