@@ -34,6 +34,7 @@ def reader(request, con, server):
         yield reader
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", list(pages_with_examples()))
 def test_examples_give_what_the_page_shows(reader, text):
     reader.follow(text)

@@ -13,6 +13,8 @@ from nbclient import NotebookClient
 
 from tests.child import CONNECT
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 # What each has to print, whichever model answers.

@@ -87,12 +87,14 @@ def test_a_missing_key_names_its_variable(engine, server):
     assert server.count == 0
 
 
+@pytest.mark.slow
 def test_importing_and_registering_load_no_optional_library():
     code = "import aiquery, duckdb, sys; aiquery.register(duckdb.connect()); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"pyspark", "databricks", "mlflow", "mcp", "xllamacpp", "huggingface_hub"} & set(loaded)
 
 
+@pytest.mark.slow
 def test_a_project_may_have_a_udfs_module_of_its_own(server, tmp_path):
     (tmp_path / "udfs.py").write_text("def shout(text): return text.upper()")
     with Child(tmp_path) as child:

@@ -120,6 +120,7 @@ def agent(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.mark.slow
 def test_the_manuals_query_refunds_once_for_each_paused_row(engine, server, agent):
     ai = engine.register(**agent.settings)
     rows = agent.first(engine, rows=2) * 2  # two equal rows, and each of them twice
@@ -137,6 +138,7 @@ def test_the_manuals_query_refunds_once_for_each_paused_row(engine, server, agen
     assert (agent.refunds(), server.count) == (2, calls)
 
 
+@pytest.mark.slow
 def test_rows_threads_and_processes_at_once(duck, server, agent, tmp_path):
     duck.register(**agent.settings)
     query = agent.again(duck, *agent.first(duck)) + " FROM range(2)"
@@ -155,6 +157,7 @@ def test_rows_threads_and_processes_at_once(duck, server, agent, tmp_path):
     assert (results, agent.refunds()) == ([[[agent.answer]] * 2] * 4, 1)
 
 
+@pytest.mark.slow
 def test_a_rejection_cannot_undo_an_approval(duck, agent):
     duck.register(**agent.settings)
     [row] = agent.first(duck)
@@ -183,6 +186,7 @@ def killed_when(condition, agent, query, folder):
         until(condition)
 
 
+@pytest.mark.slow
 def test_a_crash_after_the_tool_keeps_its_result(duck, server, own_loop, tmp_path):
     duck.register(**own_loop.settings)
     query = own_loop.again(duck, *own_loop.first(duck))
@@ -192,6 +196,7 @@ def test_a_crash_after_the_tool_keeps_its_result(duck, server, own_loop, tmp_pat
     assert (duck.value(query), own_loop.refunds()) == ("refunded 7", 1)
 
 
+@pytest.mark.slow
 def test_a_crash_inside_the_tool_does_not_run_it_again(duck, own_loop, shop, tmp_path):
     own_loop.question = script([("slow_refund", {"order": 7})])
     duck.register(**own_loop.settings)
@@ -200,6 +205,7 @@ def test_a_crash_inside_the_tool_does_not_run_it_again(duck, own_loop, shop, tmp
     assert ("the result is lost" in duck.value(query), own_loop.refunds()) == (True, 1)
 
 
+@pytest.mark.slow
 def test_a_crash_does_not_post_an_approval_again(duck, server, stateless, tmp_path):
     duck.register(**stateless.settings)
     [row] = stateless.first(duck)
@@ -210,6 +216,7 @@ def test_a_crash_does_not_post_an_approval_again(duck, server, stateless, tmp_pa
     assert server.count == 2
 
 
+@pytest.mark.slow
 def test_a_durable_agent_is_followed_after_a_crash(duck, durable, tmp_path):
     duck.register(**durable.settings)
     query = durable.again(duck, *durable.first(duck))
@@ -349,6 +356,7 @@ def test_an_old_approval_loses_its_result_and_stays_used(duck, stateless, tmp_pa
     assert stateless.refunds() == 1
 
 
+@pytest.mark.slow
 def test_a_row_that_waits_for_another_processs_approval_can_be_cancelled(duck, server, stateless, tmp_path):
     ai = duck.register(**stateless.settings)
     query = stateless.again(duck, *stateless.first(duck))

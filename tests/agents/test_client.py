@@ -31,6 +31,7 @@ def test_functions_and_approvals_in_every_mode(engine, serve, shop, mode):
     assert [call["output"] for call in result["tool_calls"]] == ["3", "refunded 7", "4"]
 
 
+@pytest.mark.slow
 def test_a_paused_row_goes_on_with_the_functions_that_waited(duck, serve, shop):
     duck.register(endpoints=at(serve(mcp_servers={"shop": {"url": shop.url}}).base_url), tools=[add])
     question, tools = script([("add", {"a": 1, "b": 2}), ("refund", {"order": 7})]), ["add", SHOP]
@@ -89,6 +90,7 @@ def test_what_the_api_refuses_is_never_sent(duck, server, tools, options, pointe
     assert server.count == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["sync", "stream", "background"])
 def test_a_needed_sign_in_is_a_row_error_with_its_url(duck, serve, managed, mode):
     duck.register(endpoints=at(serve(server={"tools": ["uc_connection:drive"]}).base_url, mode=mode))
@@ -96,6 +98,7 @@ def test_a_needed_sign_in_is_a_row_error_with_its_url(duck, serve, managed, mode
     assert "oauth" in message and LOGIN_URL in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["shared warehouse", "return_trace"])
 def test_the_servers_spans_join_the_rows_trace(duck, serve, tmp_path, how):
     warehouse = tmp_path / ("warehouse" if how == "shared warehouse" else "elsewhere")

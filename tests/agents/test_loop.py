@@ -28,6 +28,7 @@ async def shout(text: str) -> str:
     return text.upper()
 
 
+@pytest.mark.slow
 def test_500_rows_use_a_python_tool_and_an_mcp_server(engine, server, shop):
     engine.register(
         tools=[add],
@@ -299,6 +300,7 @@ def test_bad_tools_stop_the_statement_before_any_request(duck, server, monkeypat
     assert server.count == 0
 
 
+@pytest.mark.slow
 def test_python_tools_need_no_extra_and_a_crash_does_not_run_one_again(server, tmp_path):
     program = """
         import duckdb, os, sys

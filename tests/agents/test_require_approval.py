@@ -98,6 +98,7 @@ def test_an_approve_function_has_to_say_yes_no_or_nothing(duck, pay, ran):
     assert not ran
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["object", "key", "type and key", "tool's name", "approve function"])
 @pytest.mark.parametrize(
     ("kind", "key", "name", "arguments"),
@@ -123,6 +124,7 @@ def test_a_hosted_tool_can_need_approval(duck, managed, how, kind, key, name, ar
             assert not answer.startswith("Error") and len(managed.calls) + helper.count == 1
 
 
+@pytest.mark.slow
 def test_a_name_that_protects_nothing_is_refused(duck, server, shop, pay):
     settings = {"tools": [pay], "mcp_servers": {"shop": {"url": shop.url}}}
     duck.register(**settings, require_approval=["pya"])
@@ -159,6 +161,7 @@ def test_an_unknown_key_is_refused_before_any_call(duck, server, loop, pay, tool
     assert server.count == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", ["shop", {"type": "mcp", "server_label": "shop"}])
 def test_a_declared_mcp_server_by_its_name(engine, shop, tool):
     engine.register(mcp_servers={"shop": {"url": shop.url}})
@@ -202,6 +205,7 @@ def test_a_remote_server_gets_only_the_keys_that_it_knows(duck, server, shop, pa
     assert server.count == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["object", "setting"])
 def test_the_server_holds_back_any_hosted_tool(serve, managed, how):
     required = ["main__shop__flag"] if how == "setting" else []

@@ -74,6 +74,7 @@ def test_a_custom_model_is_asked_with_json(check, mlflow):
     assert "as JSON" in check("double", "--ask", "two", **endpoint)[1]
 
 
+@pytest.mark.slow
 def test_a_pause_is_an_answer_and_a_failure_is_none(check, durable, server):
     durable.agent = cautious
     report, error = check("agent", "--ask", "refund", **durable.endpoint)

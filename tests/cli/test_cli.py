@@ -15,6 +15,8 @@ import pytest
 
 from tests.stand_ins.counting import echo, status
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [sys.executable, "-m", "aiquery"]
 QUERY = "SELECT q, ai_query('bot', q) AS r FROM 'questions.csv'"
 

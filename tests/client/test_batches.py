@@ -34,6 +34,7 @@ def test_a_broken_server_is_not_asked_row_by_row(duckdb_engine, server, code, re
     assert server.count == requests
 
 
+@pytest.mark.slow
 def test_a_batch_waits_out_an_outage_whole(engine, server):
     server.answer = lambda call: status(503) if call.number < 5 else echo(call)
     engine.register(max_attempts=1)

@@ -76,6 +76,7 @@ def test_a_request_that_was_not_taken_is_sent_again(engine, server, code):
     assert (result["result"], result["attempts"], server.count) == ("echo: hi", 3, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "refusal",
     [lambda call: status(429, Retry_After=0.4), lambda call: status(429, {"error": {"retry_after": 0.4}})],
@@ -95,6 +96,7 @@ def test_attempts_are_bounded(duckdb_engine, server, code):
     assert server.count == 6
 
 
+@pytest.mark.slow
 def test_waiting_out_429s_while_others_succeed_is_no_attempt(duckdb_engine, server):
     server.answer = lambda call: status(429) if call.text == "q0" and call.repeat < 10 else echo(call)
     server.delay = lambda call: 0 if call.text == "q0" else 0.02
@@ -228,6 +230,7 @@ def test_a_redirect_is_not_followed(duckdb_engine, server):
         assert elsewhere.count == 0
 
 
+@pytest.mark.slow
 def test_connections_are_kept_alive_but_not_for_long(duckdb_engine, server):
     ports = []
     server.answer = lambda call: ports.append(call.request.transport.get_extra_info("peername")[1]) or "ok"

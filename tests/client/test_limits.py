@@ -10,6 +10,7 @@ import aiquery
 from tests.stand_ins.counting import RateLimit, echo, status
 
 
+@pytest.mark.slow
 def test_a_small_table_fills_the_limit(engine, server):
     server.delay = 0.4
     engine.register(max_concurrency=50)
@@ -18,6 +19,7 @@ def test_a_small_table_fills_the_limit(engine, server):
     assert server.peak == 50
 
 
+@pytest.mark.slow
 def test_partitions_and_calls_share_the_limit(engine, server):
     server.delay = 0.01
     engine.register(endpoints={"bot": {"max_concurrency": 4}})
@@ -26,6 +28,7 @@ def test_partitions_and_calls_share_the_limit(engine, server):
     assert (server.count, server.peak) == (320, 4)
 
 
+@pytest.mark.slow
 def test_threads_share_the_limit(engine, server):
     def query(number):
         sql = f"SELECT ai_query('bot', '{number} ' || id) FROM range(40) t(id)"
@@ -54,6 +57,7 @@ def test_one_slow_row_does_not_hold_up_the_window(engine, server):
     assert len(engine.rows("SELECT ai_query('bot', q) FROM t")) == 400
 
 
+@pytest.mark.slow
 def test_the_rate_that_a_server_allows_is_found(engine, server):
     server.answer = limit = RateLimit(40, 4, Retry_After=1)
     engine.register()
@@ -66,6 +70,7 @@ def test_the_rate_that_a_server_allows_is_found(engine, server):
     assert late < 0.15 * server.count / 2
 
 
+@pytest.mark.slow
 def test_the_rate_recovers_when_the_throttle_lifts(duckdb_engine, server):
     limit = RateLimit(20, 2)
     server.answer = lambda call: limit(call) if call.number < 90 else echo(call)
@@ -78,6 +83,7 @@ def test_the_rate_recovers_when_the_throttle_lifts(duckdb_engine, server):
     assert server.peak == 50
 
 
+@pytest.mark.slow
 def test_refusals_that_are_not_about_the_rate_do_not_stall_the_job(duckdb_engine, server):
     chance = random.Random(3)
     server.answer = lambda call: status(429) if chance.random() < 0.1 else echo(call)
@@ -86,6 +92,7 @@ def test_refusals_that_are_not_about_the_rate_do_not_stall_the_job(duckdb_engine
     assert None not in duckdb_engine.column("SELECT ai_query('bot', q) FROM t")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declared", [{"requests_per_minute": 1800}, {"tokens_per_minute": 1800 * 15}])
 def test_a_declared_rate_is_kept(engine, server, declared):
     server.answer = RateLimit(33, 20)
@@ -95,6 +102,7 @@ def test_a_declared_rate_is_kept(engine, server, declared):
     assert server.count == 70
 
 
+@pytest.mark.slow
 def test_an_agent_that_timed_out_keeps_its_slot(duckdb_engine, server):
     server.delay = lambda call: 0.5 if call.text == "q0" else 0
     duckdb_engine.register(max_concurrency=1, timeout=0.3)
@@ -104,6 +112,7 @@ def test_an_agent_that_timed_out_keeps_its_slot(duckdb_engine, server):
     assert (second["result"], server.peak) == ("echo: q1", 1)
 
 
+@pytest.mark.slow
 def test_a_budget_of_calls_is_exact_and_keeps_the_answers(engine, server):
     engine.questions(10_000)
     query = "SELECT ai_query('bot', q, failOnError => false) FROM t"
@@ -136,6 +145,7 @@ def test_a_request_that_was_never_taken_costs_no_budget(duckdb_engine, server):
     assert duckdb_engine.value("SELECT ai_query('bot', 'hi')") == "echo: hi"
 
 
+@pytest.mark.slow
 def test_a_new_cursor_joins_the_newest_registration(duckdb_engine, con):
     duckdb_engine.register()
     with aiquery.register(con.cursor()):
@@ -161,6 +171,7 @@ def test_a_budget_of_tokens_holds_without_reported_usage(duckdb_engine, server):
     assert server.count <= 10
 
 
+@pytest.mark.slow
 def test_rows_that_name_their_endpoints_fill_the_slots_of_each(engine, server):
     server.delay = 0.5
     engine.register(endpoints={f"e{i}": server.endpoints["bot"] for i in range(6)}, max_concurrency=4)

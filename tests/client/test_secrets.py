@@ -73,6 +73,7 @@ def whole_error(engine, request):
     return traceback.format_exception(caught.value)
 
 
+@pytest.mark.slow
 def test_in_no_result_plan_error_log_export_or_file(engine, server, signed, tmp_path, capfd, caplog):
     requests = [*FAULTS, "fine"]
     engine.table("t", {"q": requests})
@@ -154,6 +155,7 @@ def test_in_no_other_spelling(duckdb_engine, server, monkeypatch, reply):
     assert "***" in message and SECRET not in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [["check", "bot", "--ask", "denied"], ["sql", "SELECT ai_query('bot', 'refused')", "--trace", "a.b.c"]],

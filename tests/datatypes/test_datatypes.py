@@ -240,6 +240,7 @@ def test_check_takes_floats_from_any_decoder():
             parse_type(ddl).check(value)
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(typed_values())
 def test_any_value_of_any_type_arrives_equal(case):
@@ -276,6 +277,7 @@ SCRAPS = [
 ANSWERS = JSON.map(json.dumps) | st.lists(st.sampled_from(SCRAPS)).map("".join)
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(typed_values(), st.lists(ANSWERS, max_size=5))
 def test_any_answer_is_a_value_or_a_row_error(case, answers):

@@ -17,6 +17,7 @@ def answering(server, text):
     server.answer = lambda call: text
 
 
+@pytest.mark.slow
 def test_random_types_and_values_come_back_equal(engine, server):
     @settings(max_examples=40 if engine.name == "duckdb" else 8, suppress_health_check=list(HealthCheck))
     @given(st.lists(typed_values(), min_size=4, max_size=4))
@@ -146,6 +147,7 @@ def test_images_go_with_the_request(engine, server):
     ]
 
 
+@pytest.mark.slow
 def test_duckdb_takes_calls_in_views_macros_parameters_and_tables(duckdb_engine, con):
     duckdb_engine.register()
     duckdb_engine.questions(2)

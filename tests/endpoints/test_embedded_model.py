@@ -19,6 +19,8 @@ from aiquery.datatypes import parse_type
 from aiquery.endpoints.embedded import EmbeddedModel
 from aiquery.errors import CancelledError, SetupError
 
+pytestmark = pytest.mark.slow
+
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMIT = "c" * 40
 

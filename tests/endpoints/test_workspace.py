@@ -27,6 +27,7 @@ def app(workspace, durable, monkeypatch):
     return durable
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "reply", "answer", "requests"),
     [
@@ -51,6 +52,7 @@ def test_the_task_is_found_once_and_gives_protocol_and_kind(duck, workspace, tas
 LOOK_UP, TOKEN = "/api/2.0/serving-endpoints/llama", "/oidc/v1/token"
 
 
+@pytest.mark.slow
 def test_a_busy_workspace_is_waited_out(engine, workspace, llama, app):
     paths = [LOOK_UP, TOKEN, "/api/2.0/apps/agent-bricks-support"]
     workspace.mishaps = {path: [status(429), status(503), status(502)] for path in paths}
@@ -59,6 +61,7 @@ def test_a_busy_workspace_is_waited_out(engine, workspace, llama, app):
     assert [sum(path == asked for _, asked in workspace.requests) for path in paths] == [4, 4, 4]
 
 
+@pytest.mark.slow
 def test_a_refresh_waits_out_a_busy_workspace(duck, workspace, app):
     duck.register()
     duck.value(ASK_THE_APP)
@@ -153,6 +156,7 @@ def test_each_kind_of_app_is_called_in_a_way_that_outlasts_the_time_limit(
     assert (len(app.runs), len(long_running.runs)) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_durable_app_under_another_name_needs_its_protocol(duck, workspace, app):
     workspace.deploy("renamed", app)
     duck.register()
@@ -173,6 +177,7 @@ def test_a_302_is_not_followed_and_asks_for_oauth(engine, workspace, app, monkey
     assert engine.value(ASK_THE_APP) == "echo: hi"
 
 
+@pytest.mark.slow
 def test_tokens_that_expire_in_mid_job_are_refreshed_once_for_all_rows(engine, workspace, app):
     workspace.token_seconds, app.delay = 2, 0.25
     engine.register(max_concurrency=20)
@@ -216,6 +221,7 @@ def test_a_refresh_that_fails_is_tried_once_for_all_rows(duck, workspace, app, m
     assert workspace.requests.count(("POST", "/oidc/v1/token")) <= 5
 
 
+@pytest.mark.slow
 def test_credentials_set_after_the_engine_started_work_and_show_nowhere(engine, workspace, app, monkeypatch):
     engine.register(trace_destination="main.agents.support")
     monkeypatch.delenv("DATABRICKS_CLIENT_SECRET")

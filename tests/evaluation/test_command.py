@@ -26,6 +26,7 @@ def command(server, questions, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_compares_writes_and_resumes(command, server, capsys):
     Path("variants.toml").write_text('[polite]\nendpoint = "bot"\nprompt = "Please: {question}"\n')
     arguments = "questions.csv -e bot --variants variants.toml --run r --report r.html -o rows.parquet"

@@ -41,6 +41,7 @@ def test_calls_once_however_the_result_is_used(engine, server, questions):
     assert lines(result)["bot", "sql"]["cost"] is None
 
 
+@pytest.mark.slow
 def test_variants_take_turns(ai, server):
     ai.evaluate(pa.table({"question": ["q"] * 1000}), ["bot", "model"], scorers="contains:q")
     assert {call.path for call in server.received[:200]} == {"/responses", "/chat/completions"}
@@ -207,6 +208,7 @@ def test_scores_and_expected_answers_show_in_the_trace_tables(engine, server, qu
         assert "ZeroDivisionError" in found["bad"]["feedback"]["error"]["error_message"]
 
 
+@pytest.mark.slow
 def test_on_spark_connect(server, tmp_path):
     server.answer = judging
     code = """

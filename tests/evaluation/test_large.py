@@ -22,6 +22,7 @@ def small_batches(monkeypatch):
     monkeypatch.setattr(spill, "_BYTES_A_BATCH", 100)
 
 
+@pytest.mark.slow
 def test_rows_stay_with_their_answers_and_scores(engine, server, small_batches):
     def answer(call):
         if "Judge" in call.text:
@@ -85,6 +86,7 @@ def test_data_that_holds_calls_is_one_statement(engine, server):
     assert server.count == 6 + 1
 
 
+@pytest.mark.slow
 def test_long_rows_do_not_stay_in_memory(ai):
     data = ai.connection.sql("SELECT repeat('x', 50000) || range AS question FROM range(1000)")
     gc.collect()

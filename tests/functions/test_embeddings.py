@@ -30,6 +30,7 @@ def test_only_the_bad_row_of_a_refused_batch_fails(engine):
     ]
 
 
+@pytest.mark.slow
 def test_batches_keep_to_their_size_and_the_limit(engine, server):
     server.delay = 0.05
     server.answer = lambda call: status(503) if call.number == 2 else echo(call)

@@ -63,6 +63,7 @@ def test_a_map_of_parameters_keeps_whole_numbers_whole(engine, server):
     assert '"max_tokens": 100, "top_p": 0.7' in json.dumps(server.received[0].body)
 
 
+@pytest.mark.slow
 def test_every_answer_lands_on_its_own_row(engine, server):
     delays = random.Random(1)
     server.delay = lambda call: delays.random() / 50
@@ -152,6 +153,7 @@ def test_a_prefix_renames_the_functions(engine):
     assert "ai_query" in str(engine.error("SELECT ai_query('model', 'hi')"))
 
 
+@pytest.mark.slow
 def test_registering_again_replaces_the_endpoints(engine, server):
     """Spark's workers outlive a registration, and serve the next."""
     models = [f"version {number}" for number in range(10)]
@@ -170,10 +172,13 @@ def test_works_inside_a_running_event_loop_and_for_the_tenth_time(engine):
 
 
 def test_close_removes_the_functions_and_the_threads(engine):
+    before = set(threading.enumerate())
     with engine.register():
         engine.value("SELECT ai_query('bot', 'hi')")
     assert "ai_query" in str(engine.error("SELECT ai_query('bot', 'hi')"))
-    assert not [thread.name for thread in threading.enumerate() if thread.name.startswith("aiquery")]
+    assert not [
+        thread.name for thread in set(threading.enumerate()) - before if thread.name.startswith("aiquery")
+    ]
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,13 @@ import os
 import random
 from collections import Counter
 
+import pytest
+
 from tests.planner.equal_requests import IDS, REQUESTS, EqualRequests
 from tests.planner.queries import REQUEST_FORMS, Queries
 from tests.stand_ins.counting import echo, status
+
+pytestmark = pytest.mark.slow
 
 SEEDS = {"duckdb": 100, "spark": 14}
 SAMPLE_SIZE = "spark.sql.execution.rangeExchange.sampleSizePerPartition"

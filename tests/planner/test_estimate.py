@@ -3,6 +3,7 @@ import pytest
 CALL = "ai_query('bot', q)"
 
 
+@pytest.mark.slow
 def test_nothing_is_sent_or_written(engine, server, tmp_path):
     ai = engine.register({"bot": {"input_price": 2.0}})
     engine.table("t", {"id": range(30), "q": ["x" * 400] * 30})
@@ -21,6 +22,7 @@ def test_nothing_is_sent_or_written(engine, server, tmp_path):
     assert not {"state", "made.csv"} & {path.name for path in tmp_path.iterdir()}
 
 
+@pytest.mark.slow
 def test_calls_that_depend_on_answers_give_a_bound(engine):
     ai = engine.register()
     engine.questions(10)

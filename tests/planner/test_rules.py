@@ -10,6 +10,7 @@ def numbered(call):
     return f"{call.text} #{call.repeat}"
 
 
+@pytest.mark.slow
 @both_flavours
 def test_only_the_needed_rows_are_sent(engine, calls_of, endpoint):
     ai = engine.register()
@@ -93,6 +94,7 @@ def test_a_call_written_twice_is_one_answer(engine, server, calls_of):
     assert (sorted(rows), calls) == ([("q0 #17",), ("q0 #7",)], 20)
 
 
+@pytest.mark.slow
 def test_copies_are_one_call_wherever_they_stand(engine, calls_of):
     ai = engine.register()
     engine.questions(6)
@@ -152,6 +154,7 @@ def test_an_alias_of_a_call_in_where(duckdb_engine, calls_of):
     assert calls_of(duckdb_engine, ai.sql(query)) == ([("echo: q1", "ECHO: Q1")], 5)
 
 
+@pytest.mark.slow
 @both_flavours
 def test_sparse_rows_and_independent_calls_fill_the_slots(duckdb_engine, server, endpoint):
     server.delay = lambda call: 0 if server.peak >= 200 else 2
@@ -173,6 +176,7 @@ def test_a_small_limit_on_the_relation_is_planned(duckdb_engine, server, calls_o
     assert calls_of(duckdb_engine, relation.head(2)) == ([("echo: 8999",), ("echo: 8998",)], 1)
 
 
+@pytest.mark.slow
 def test_any_other_limit_does_not_pay_for_the_table(duckdb_engine, server):
     ai = duckdb_engine.register()
     duckdb_engine.questions(100_000)

@@ -169,6 +169,7 @@ def test_any_body(duck, server, protocol):
     assert_values_or_errors(duck, server, protocol, "sync")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["responses", "invocations"])
 def test_any_state_of_a_background_run(duck, server, protocol):
     def answer(call):
@@ -195,6 +196,7 @@ def test_deep_nesting_in_any_place(duck, server, protocol):
     assert all(duck.column(f"SELECT ai_invoke('any', 'q' || i).errorMessage FROM range({len(bodies)}) t(i)"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", FRAMES)
 def test_any_bytes_in_a_stream(duck, server, protocol):
     def answer(call):

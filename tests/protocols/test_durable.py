@@ -19,6 +19,7 @@ def broken(run):
     raise RuntimeError("the index is gone")
 
 
+@pytest.mark.slow
 def test_cut_connections_never_run_the_agent_again(engine):
     with DurableServer(delay=0.02, cut_share=0.2, seed=1) as durable:
         register(engine, durable, max_concurrency=100)
@@ -30,6 +31,7 @@ def test_cut_connections_never_run_the_agent_again(engine):
     assert durable.peak <= 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["sync", "background"])
 def test_the_other_modes_survive_cuts_too(duck, mode):
     with DurableServer(delay=0.02, cut_share=0.2, seed=2) as durable:
@@ -39,6 +41,7 @@ def test_the_other_modes_survive_cuts_too(duck, mode):
     assert len(durable.runs) == 200
 
 
+@pytest.mark.slow
 @every_mode
 def test_a_run_outlasts_the_time_limit_of_a_request(duck, mode):
     with DurableServer(delay=0.8, time_limit=0.05) as durable:
@@ -48,6 +51,7 @@ def test_a_run_outlasts_the_time_limit_of_a_request(duck, mode):
     assert any(path.endswith("/events?after=2") for _, path in durable.requests) == (mode == "stream")
 
 
+@pytest.mark.slow
 def test_a_run_outlasts_our_own_timeout(duck, durable):
     durable.delay = 0.8
     register(duck, durable, timeout=0.3)
@@ -55,6 +59,7 @@ def test_a_run_outlasts_our_own_timeout(duck, durable):
     assert len(durable.runs) == 1
 
 
+@pytest.mark.slow
 def test_a_run_whose_events_time_out_at_the_proxy_is_polled(duck):
     def proxy(request):
         return web.Response(status=504) if request.path.endswith("/events") else None

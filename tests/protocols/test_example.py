@@ -21,6 +21,7 @@ def example(tmp_path):
             process.terminate()
 
 
+@pytest.mark.slow
 def test_the_example_agent_answers_the_pages_statements(duck, example):
     page = (ROOT / "docs" / "agents.md").read_text()
     ask, store, resume = [sql for sql in re.findall(r"```sql\n(.*?)```", page, re.DOTALL) if "'shop'" in sql]

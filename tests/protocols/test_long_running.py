@@ -18,6 +18,7 @@ def test_a_background_run_is_polled_to_its_end(engine, long_running):
     assert len(long_running.runs) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streams_at_once", [True, False])
 def test_a_stream_goes_on_past_the_time_limit_and_repeats_nothing(duck, streams_at_once):
     with LongRunningServer(delay=0.6, time_limit=0.05) as server:
@@ -39,6 +40,7 @@ def test_a_run_whose_frames_cannot_be_had_is_polled(duck, long_running, frames):
     assert len(long_running.runs) == 1
 
 
+@pytest.mark.slow
 @both_modes
 def test_a_cut_gives_the_right_answer_or_an_error_and_never_a_second_run(duck, mode):
     with LongRunningServer(delay=0.02, cut_share=0.2, seed=3) as server:

@@ -59,6 +59,7 @@ def cancel_and_resume(engine, server, endpoints):
     resume(engine, server)
 
 
+@pytest.mark.slow
 def test_after_a_cancel(duck, held):
     cancel_and_resume(duck, *held)
 
@@ -68,6 +69,7 @@ def test_after_a_cancel_on_spark(spark_engine, durable):
     cancel_and_resume(spark_engine, durable, {"agent": durable.endpoint})
 
 
+@pytest.mark.slow
 def test_closing_does_not_wait_for_runs_that_a_resume_can_follow(duck, durable):
     """With so many, one is always connected."""
     durable.held, durable.time_limit = True, 0.3
@@ -80,6 +82,7 @@ def test_closing_does_not_wait_for_runs_that_a_resume_can_follow(duck, durable):
     assert durable.in_flight == 50
 
 
+@pytest.mark.slow
 def test_after_a_timeout(duck, held):
     server, endpoints = held
     server.time_limit = 0.1
@@ -98,6 +101,7 @@ def test_a_row_that_timed_out_does_not_wait_for_its_own_slot(duck, durable):
     resume(duck, durable)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("held", [FOLLOWED[0], FOLLOWED[3]], indirect=True, ids="-".join)
 def test_after_kill_9(duck, held, tmp_path):
     server, endpoints = held

@@ -128,6 +128,7 @@ def test_an_estimate_is_in_dollars_and_needs_no_key(duck, providers, monkeypatch
     assert str(estimate) == "1,000 calls, about 1,000,000 input tokens, about $0.150 for the input."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name_of("anthropic"), "openai/gpt-5.6"])
 @pytest.mark.parametrize(
     "arguments", [f"q, instructions => '{RULES}'", f"'{RULES}Text: ' || q"], ids=["apart", "pasted"]
@@ -178,6 +179,7 @@ def test_each_statement_has_one_closing_line(engine, server, closing_lines):
     ]
 
 
+@pytest.mark.slow
 def test_plain_sql_gets_its_closing_line_after_a_pause(duck, closing_lines):
     duck.register()
     duck.questions(3000)

@@ -81,6 +81,7 @@ def test_an_agent_is_never_asked_again(duck, server):
     assert server.count == 1
 
 
+@pytest.mark.slow
 def test_the_name_of_the_cap(duck, providers):
     duck.register()
     duck.questions(30)
@@ -116,6 +117,7 @@ def test_what_we_added_is_dropped_and_what_the_user_wrote_is_not(duck, server):
     assert server.count == 33
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prefix", "ddl"),
     [
@@ -140,6 +142,7 @@ def test_databricks_gets_an_optional_parameter_without_any_of(duck, workspace):
     assert not any("anyOf" in node for node in nodes(tool))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "most_refusals"),
     [

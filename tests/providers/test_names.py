@@ -33,6 +33,7 @@ def look_up(order: int, note: str | None = None) -> str:
     return f"order {order} shipped"
 
 
+@pytest.mark.slow
 def test_every_provider_gives_text_and_types_with_its_own_key(engine, providers):
     engine.register()
     for prefix in HOSTS:
@@ -46,6 +47,7 @@ def test_every_provider_gives_text_and_types_with_its_own_key(engine, providers)
     ]  # from Groq, where it varies
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["sync", "stream"])
 def test_a_tool_loop_sends_the_reasoning_back(duck, providers, mode):
     duck.register({name_of(prefix): {"mode": mode} for prefix in HOSTS}, tools=[look_up])
@@ -159,6 +161,7 @@ def test_an_sdks_arguments_get_the_right_form(con, settings):
     assert "secret" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_an_endpoints_parameters_are_defaults_and_part_of_the_key(duck, server):
     query = (
         "SELECT ai_query('model', i * 0, modelParameters => {'max_completion_tokens': 9}) FROM range(2) t(i)"
@@ -195,6 +198,7 @@ def test_pdfs_and_images(duck, providers, prefix, kinds):
     assert base64.b64encode(PDF).decode() in str(parts) and "application/pdf" in str(parts)
 
 
+@pytest.mark.slow
 def test_message_parts_from_a_table_have_no_null_keys(engine, providers):
     engine.register()
     parts = [

@@ -11,6 +11,7 @@ def numbered(call):
     return f"{call.text} #{call.repeat}"
 
 
+@pytest.mark.slow
 @both_flavours
 def test_using_a_result_again_costs_nothing(engine, server, endpoint):
     engine.register()
@@ -38,6 +39,7 @@ def test_using_a_result_again_costs_nothing(engine, server, endpoint):
         assert server.count - before == 100, query
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("request_", ["q", "'constant'", "ai_query('bot', q)"])
 def test_unnest_does_not_mix_agent_runs(duckdb_engine, server, request_):
     server.answer = numbered
@@ -92,6 +94,7 @@ def test_a_call_in_a_table_functions_argument_is_made_once(duckdb_engine, server
     assert server.count == 1
 
 
+@pytest.mark.slow
 def test_endpoints_at_one_address_keep_their_own_answers(engine, server):
     server.answer = lambda call: call.headers["X-Variant"]
     for name, variant, key in [

@@ -75,6 +75,7 @@ def test_a_loop_of_updates_gives_each_row_its_own_answer(duckdb_engine, server, 
     assert server.count == 12
 
 
+@pytest.mark.slow
 def test_a_query_that_was_only_displayed_goes_on(engine, server, run):
     engine.questions(16_000 if engine.name == "duckdb" else 400)
     with engine.ai.run("looked"):
@@ -121,6 +122,7 @@ def test_a_failed_statement_gives_its_samples_back(engine, server, run):
         assert not set(mended) & set(engine.column(run(f"{QUERY} WHERE id >= 0")))
 
 
+@pytest.mark.slow
 def test_an_error_of_the_engines_own_gives_the_samples_back_too(engine, server):
     ai = engine.register()
     engine.questions(10, partitions=1)
@@ -131,6 +133,7 @@ def test_an_error_of_the_engines_own_gives_the_samples_back_too(engine, server):
     assert server.count == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", ["", """, modelParameters => '{"temperature": 1}'"""])
 def test_outside_a_run_the_next_statement_gets_a_models_undelivered_answers(engine, server, run, options):
     server.delay = lambda call: 1.5 if call.text == "q890" else 0
@@ -186,6 +189,7 @@ def test_an_evaluation_sends_an_unknown_outcome_again(duckdb_engine, server):
     assert server.count == 2
 
 
+@pytest.mark.slow
 def test_the_command_line_retries_unknown_outcomes_when_told_to(server, tmp_path):
     server.answer = lambda call: status(504) if not call.repeat else echo(call)
     (tmp_path / "aiquery.toml").write_text(f'[endpoints.bot]\nurl = "{server.url}"\nprotocol = "responses"\n')

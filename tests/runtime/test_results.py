@@ -56,6 +56,7 @@ def test_every_look_at_a_result_gives_the_same_rows_for_nothing(engine, server, 
     assert server.count == (200 if endpoint == "bot" else 40)
 
 
+@pytest.mark.slow
 def test_a_result_that_one_query_reads_twice_is_paid_for_once(duckdb_engine, server, con):
     duckdb_engine.questions(3000, distinct=2)
     result = duckdb_engine.register().sql("SELECT ai_query('bot', q, failOnError => false) AS r FROM t")
@@ -110,6 +111,7 @@ def test_randomness_and_the_clock_do_not_make_a_result_pay_again(engine, server,
     assert server.count == len(first)
 
 
+@pytest.mark.slow
 def test_a_random_view_or_relation_gives_a_result_the_same_rows(duckdb_engine, server, con):
     ai = duckdb_engine.register()
     duckdb_engine.questions(1000)
@@ -259,6 +261,7 @@ def test_a_dataframe_whose_rows_change_places_is_right_or_refused(spark_engine, 
     assert server.count == 80
 
 
+@pytest.mark.slow
 def test_a_large_result_is_kept_as_well(duckdb_engine, server):
     server.answer = lambda call: echo(call) + f" #{call.number}"
     duckdb_engine.questions(20_000, distinct=15_000)
@@ -305,6 +308,7 @@ def test_the_pages_of_a_result_make_up_the_whole(duckdb_engine, server, columns,
     assert server.count == 6
 
 
+@pytest.mark.slow
 def test_a_page_does_not_pay_for_all_of_the_result_that_it_reads(duckdb_engine, server, con):
     duckdb_engine.questions(50)
     ai = duckdb_engine.register()

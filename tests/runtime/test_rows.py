@@ -151,6 +151,7 @@ def test_calls_that_cannot_be_seen_are_not_guessed_at(duckdb_engine, server, con
     assert server.count == 20
 
 
+@pytest.mark.slow
 def test_threads_do_not_mix_up_the_copies_of_a_call(duckdb_engine, server, con, tmp_path):
     duckdb_engine.register(max_concurrency=128)
     con.execute("SET threads = 4")

@@ -24,6 +24,7 @@ def registered_child(folder, server, engine="duckdb"):
     return child
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("endpoint", ["model", "bot"])
 def test_a_named_run_pays_once_across_statements_and_registrations(engine, server, endpoint):
     engine.questions(50)
@@ -58,6 +59,7 @@ def test_a_run_resumes_under_another_partitioning(engine, server):
     assert server.count == len(set(first)) == 60
 
 
+@pytest.mark.slow
 def test_another_option_or_address_is_another_call(duckdb_engine, server):
     calls = [
         "'hi'",
@@ -72,6 +74,7 @@ def test_another_option_or_address_is_another_call(duckdb_engine, server):
     assert server.count == 12
 
 
+@pytest.mark.slow
 def test_a_failed_statement_resumes_by_the_name_in_its_error(engine, server):
     server.answer = lambda call: status(400) if call.text == "q900" and not call.repeat else echo(call)
     engine.register()
@@ -83,6 +86,7 @@ def test_a_failed_statement_resumes_by_the_name_in_its_error(engine, server):
     assert server.count == 1001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine_name", ["duckdb", "spark"])
 def test_a_crash_leaves_only_the_calls_in_flight_unknown(tmp_path, server, engine_name):
     server.delay = 0.005
@@ -106,6 +110,7 @@ def test_a_crash_leaves_only_the_calls_in_flight_unknown(tmp_path, server, engin
     assert server.count == sent + len(unknown)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine_name", ["duckdb", "spark"])
 def test_ctrl_c_stops_new_requests_and_keeps_the_answers(tmp_path, server, engine_name):
     server.delay = 0.1
@@ -129,6 +134,7 @@ def test_ctrl_c_stops_new_requests_and_keeps_the_answers(tmp_path, server, engin
         assert child.run(again, query="SELECT ai_query('bot', 'next')") == [["echo: next"]]
 
 
+@pytest.mark.slow
 def test_cancel_from_another_thread_keeps_what_was_in_flight(engine, server):
     server.delay = 1
     ai = engine.register(max_concurrency=8)
@@ -167,6 +173,7 @@ def test_cancel_stops_a_statement_that_has_not_reached_its_call(engine, server, 
     assert len(engine.rows(QUERY)) == 2
 
 
+@pytest.mark.slow
 def test_close_waits_for_the_answers_in_flight(duckdb_engine, server):
     server.delay = lambda call: 0.1 if call.text == "q0" else 2.5
     server.answer = lambda call: status(400) if call.text == "q0" and not call.repeat else echo(call)
@@ -178,6 +185,7 @@ def test_close_waits_for_the_answers_in_flight(duckdb_engine, server):
     assert collections.Counter(server.texts) == {"q0": 2, "q1": 1, "q2": 1, "q3": 1, "q4": 1}
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_journal_but_not_a_run(tmp_path, server):
     server.delay = 0.02
     in_a_run = "with ai.run(name): result = len(fetch(con.sql(query)))"
@@ -192,6 +200,7 @@ def test_two_processes_share_the_journal_but_not_a_run(tmp_path, server):
     assert server.count == 3000
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_a_clear_error_that_costs_no_answer(tmp_path, server):
     server.answer = lambda call: call.text * 200
     with registered_child(tmp_path, server) as child:

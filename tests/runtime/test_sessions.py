@@ -11,6 +11,7 @@ def turn(text):
     return f"SELECT ai_query('bot', '{text}', sessionId => 'a', failOnError => false)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", ["timeout", 500, 400])
 def test_a_session_does_not_go_past_a_turn_without_an_answer(engine, server, failure):
     def fails(call):
@@ -59,6 +60,7 @@ def test_a_session_that_has_gone_on_gets_the_same_words_again(engine, server, pl
     assert server.count == 4
 
 
+@pytest.mark.slow
 def test_rows_that_are_sorted_by_session_still_fill_the_slots(engine, server):
     server.delay = lambda call: 2 if call.text.endswith(" 0") else 0
     engine.register(max_concurrency=8)

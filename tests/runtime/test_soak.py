@@ -15,6 +15,8 @@ from tests.child import CONNECT, Child, kill_python_workers
 from tests.stand_ins.counting import echo, status
 from tests.stand_ins.workspace import Workspace
 
+pytestmark = pytest.mark.slow
+
 ROWS = 50_000
 TIMEOUT = 5
 NOT_TAKEN = ("429", "503")

@@ -28,6 +28,7 @@ def attribute(engine, name, table=""):
     return f"{table}attributes['{name}']::string"
 
 
+@pytest.mark.slow
 def test_every_row_joins_its_root_span_and_every_request_has_a_span(engine, server):
     chance = random.Random(5)
     faults = [
@@ -94,6 +95,7 @@ def test_a_replayed_answer_keeps_its_trace(engine):
     assert sorted(engine.column("SELECT trace_id FROM ai_calls")) == sorted(first)
 
 
+@pytest.mark.slow
 def test_rows_under_a_limit_can_be_joined_at_once(engine, server):
     server.delay = 0.02
     engine.register(max_concurrency=4, **TRACED)
@@ -146,6 +148,7 @@ def test_content_can_be_left_out(duckdb_engine, server, tmp_path, content):
     }
 
 
+@pytest.mark.slow
 def test_spans_survive_a_crash_with_their_answers(duckdb_engine, server, tmp_path):
     server.delay = 0.01
     query = "SELECT ai_invoke('bot', 'q' || id).trace_id FROM range(1000) t(id)"
@@ -166,6 +169,7 @@ def test_spans_survive_a_crash_with_their_answers(duckdb_engine, server, tmp_pat
     assert len(set(traced)) == len(traced) <= server.count
 
 
+@pytest.mark.slow
 def test_clean_failed_and_empty_batches_leave_one_schema(engine, server):
     server.answer = lambda call: echo(call) if call.text < "q5" else status(400)
     engine.questions(10)
@@ -215,6 +219,7 @@ def test_spans_go_to_a_workspaces_table(duckdb_engine, monkeypatch):
     assert bytes.fromhex(trace_id) in body
 
 
+@pytest.mark.slow
 def test_a_failed_export_is_reported_and_costs_nothing(duckdb_engine, caplog):
     with CountingServer() as collector:
         pass

@@ -25,6 +25,7 @@ def said(text):
     return [{"type": "message", "role": "user", "content": text}]
 
 
+@pytest.mark.slow
 def test_every_flow_runs_against_the_command(server, shop, managed, tmp_path, subtests):
     managed.assistants["docs"] = "ka-endpoint"
     managed.serve("ka-endpoint", "agent/v1/responses", lambda body: responses_reply("see page 2"))

@@ -72,6 +72,7 @@ def test_two_servers_cannot_share_a_store(serve, server):
         pass
 
 
+@pytest.mark.slow
 def test_a_stop_keeps_the_turn_in_flight(serve, server, shop):
     settings = {"mcp_servers": {"shop": {"url": shop.url}}, "approve": ["refund"]}
     server.delay = 0.3
@@ -82,6 +83,7 @@ def test_a_stop_keeps_the_turn_in_flight(serve, server, shop):
     assert (shop.refunded, server.count) == ([7], 2)
 
 
+@pytest.mark.slow
 def test_a_restart_shows_each_item_once(serve, server, shop):
     settings = {"mcp_servers": {"shop": {"url": shop.url}}, "approve": ["refund"]}
     server.delay = lambda call: 0.3 * (call.text == "refunded 7")
@@ -91,6 +93,7 @@ def test_a_restart_shows_each_item_once(serve, server, shop):
     assert (kinds, shop.refunded) == (["function_call", "function_call_output"] * 2 + ["message"], [7, 8])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pointer", ["does not offer the tool uc_connection:shop", "Cannot open the MCP server"]
 )
@@ -115,6 +118,7 @@ def test_an_end_is_stored_as_soon_as_a_client_can_see_it(serve, server):
         released.set()
 
 
+@pytest.mark.slow
 def test_a_stopping_server_answers_polls_and_cancels(serve, server, shop, tmp_path):
     config = f"""
         approve = ["refund", "slow_refund"]
@@ -145,6 +149,7 @@ def test_a_stopping_server_answers_polls_and_cancels(serve, server, shop, tmp_pa
     assert (client.responses.retrieve(parked.id).status, shop.refunded) == ("cancelled", [1])
 
 
+@pytest.mark.slow
 def test_a_second_interrupt_fails_a_waiting_client_and_keeps_a_background_run(serve, server, tmp_path):
     released = hold(server)
     config = f'endpoints.model = {{ url = "{server.url}", protocol = "chat", model = "small" }}'
@@ -162,6 +167,7 @@ def test_a_second_interrupt_fails_a_waiting_client_and_keeps_a_background_run(se
     assert finished(serve(), kept).output_text == "echo: hi"
 
 
+@pytest.mark.slow
 def test_a_kill_runs_no_tool_twice(serve, server, shop, tmp_path):
     released = hold(server, lambda call: call.text == "refunded 1")
     with CountingServer() as agent:

@@ -33,6 +33,7 @@ def after_hello(*items):
     return {"input": [*HELLO["input"], *items]}
 
 
+@pytest.mark.slow
 def test_a_bad_request_is_refused_before_the_model_is_asked(serve, server, subtests):
     client = serve()
     for change, pointer in [
@@ -184,6 +185,7 @@ def test_a_mistake_in_the_settings_shows_at_the_start(serve, monkeypatch, settin
         serve(**settings)
 
 
+@pytest.mark.slow
 def test_200_runs_are_held_at_once_and_one_more_is_refused(serve, server):
     released = hold(server)
     url = serve(max_concurrency=500, server={"max_runs": 200}).base_url
@@ -205,6 +207,7 @@ def test_200_runs_are_held_at_once_and_one_more_is_refused(serve, server):
     assert server.peak == 200
 
 
+@pytest.mark.slow
 def test_a_failed_run_is_an_error_that_the_client_does_not_retry(serve, server, shop):
     server.answer = lambda call: status(400, "too long") if call.number % 2 else scripted(call)
     client = serve(mcp_servers={"shop": {"url": shop.url}}, approve=["refund"]).with_options(max_retries=2)
@@ -217,6 +220,7 @@ def test_a_failed_run_is_an_error_that_the_client_does_not_retry(serve, server, 
     assert "too long" in finished(client, client.responses.create(**request, background=True)).error.message
 
 
+@pytest.mark.slow
 def test_hosted_tools_run_beside_a_call_that_is_handed_back(serve, shop):
     client = serve(mcp_servers={"shop": {"url": shop.url}}, approve=["refund"])
     history = [{"role": "user", "content": script([("mine", {}), ("refund", {"order": 7})])}]
@@ -271,6 +275,7 @@ def test_an_approval_cannot_run_a_tool_that_the_request_does_not_name(serve, sho
     assert "no tool named refund" in response.output[1].output and not shop.refunded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["cancel", "timeout", "stream closed", "client gone"])
 def test_a_run_that_is_stopped_starts_no_tool(serve, server, shop, how):
     settings = {"mcp_servers": {"shop": {"url": shop.url}}, "approve": ["refund"], "server": {"max_runs": 1}}

@@ -1,11 +1,14 @@
 import json
 
+import pytest
 from hypothesis import given
 from rich.console import Console
 
 from tests.tracing_tables_package.samples import span, start_python, write
 from tests.tracing_tables_package.strategies import any_traces
 from tracing_tables import read_traces, spans_from_mlflow, waterfall
+
+pytestmark = pytest.mark.slow
 
 AGENT = """
 import mlflow, json

@@ -52,6 +52,7 @@ def test_spans_read_back_equal_from_private_folders(tmp_path):
     assert {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*") if path.is_dir()} == {0o700}
 
 
+@pytest.mark.slow
 def test_writers_and_threads_share_a_warehouse(con, tmp_path):
     def work(writer):
         writer.append(records := call())
@@ -65,6 +66,7 @@ def test_writers_and_threads_share_a_warehouse(con, tmp_path):
     assert counts(con, tmp_path) == (44, 44)
 
 
+@pytest.mark.slow
 def test_a_killed_writer_is_recovered_once_even_if_the_recovery_is_killed(con, tmp_path):
     code = "w = TraceWriter(warehouse, SUPPORT); w.append(call()); print(flush=True); __import__('time').sleep(60)"
     with start_python(code, tmp_path) as writer:
@@ -111,6 +113,7 @@ os._exit(0)
     assert counts(con, tmp_path) == (3, 3)
 
 
+@pytest.mark.slow
 def test_compaction_beside_writers_and_readers_loses_and_doubles_nothing(con, tmp_path):
     write(tmp_path, first := [span()])
     code = "with TraceWriter(warehouse, SUPPORT) as w:\n for _ in range(40): w.append([span()]); w.flush()"
@@ -123,6 +126,7 @@ def test_compaction_beside_writers_and_readers_loses_and_doubles_nothing(con, tm
     assert counts(con, tmp_path) == (41, 41)
 
 
+@pytest.mark.slow
 def test_compaction_killed_at_each_step_loses_and_doubles_nothing(con, tmp_path):
     for step in range(20):
         warehouse = tmp_path / str(step)

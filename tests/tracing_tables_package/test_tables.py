@@ -184,6 +184,7 @@ def nested(depth):
     return value
 
 
+@pytest.mark.slow
 def test_awkward_values_stay_queryable(engine, tmp_path):
     loop = {}
     loop["a"] = loop["b"] = loop
@@ -210,6 +211,7 @@ def test_awkward_values_stay_queryable(engine, tmp_path):
     assert {row["name"]: row["v"] for row in rows} == {"?": None} | {k: v for k, (_, v) in values.items()}
 
 
+@pytest.mark.slow
 def test_several_destinations_in_an_awkward_folder(engine, tmp_path):
     warehouse = tmp_path / 'it\'s [a] `w*`? {x,y} ${z} %20 é "q" #1' / "name=x"
     write(tmp_path / 'it\'s a `wz`z {x,y} ${z} %20 é "q" #1' / "name=x", [span(name="matches the pattern")])

@@ -4,6 +4,8 @@ import pytest
 
 from tests.child import Child, ChildFailed, kill_python_workers
 
+pytestmark = pytest.mark.slow
+
 REGISTER = "ai = aiquery.register(con, endpoints=endpoints, **settings)"
 FETCH = "result = fetch(con.sql(query))"
 ENCRYPTED = {
