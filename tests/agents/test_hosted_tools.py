@@ -14,13 +14,14 @@ from tests.stand_ins.managed import LOGIN_URL
 from tests.stand_ins.scripted import ask, hosted, invoke, resuming, script, shown_tools
 from tests.waiting import until
 
+pytestmark = pytest.mark.slow
+
 SHOP = [hosted("uc_connection", "shop")]
 REFUND = script([("refund", {"order": 7})])
 FLAG = script([("main__shop__flag", {"review": "bad"})]), [hosted("uc_function", "main.shop.flag")]
 GENIE = script([("query_space_sales", {"query": "Orders?"})]), [hosted("genie_space", "sales")]
 
 
-@pytest.mark.slow
 def test_a_connections_tool_waits_for_approval(engine, server, shop):
     def note() -> str:
         shop.refunded.append("note")
@@ -77,7 +78,6 @@ def test_an_mcp_tools_failure_goes_back_to_the_model(duck, shop):
         assert output.startswith("Error: ") and pointer in output
 
 
-@pytest.mark.slow
 def test_a_stdio_server_is_shared_and_gets_only_the_named_variables(duck, monkeypatch):
     monkeypatch.setenv("SHOP_KEY", "shared")
     monkeypatch.setenv("OTHER_KEY", "private")
@@ -99,7 +99,6 @@ def test_a_stdio_server_is_shared_and_gets_only_the_named_variables(duck, monkey
     assert not psutil.pid_exists(int(second_pid))
 
 
-@pytest.mark.slow
 def test_a_declared_server_gets_its_own_key_and_not_the_workspaces(duck, shop, managed, monkeypatch):
     monkeypatch.setenv("SHOP_KEY", "shop-secret")
     servers = {"shop": {"url": shop.url, "api_key_env": "SHOP_KEY"}, "open": {"url": shop.url}}
@@ -152,7 +151,6 @@ def test_a_redirect_to_another_origin_is_not_followed(duck, shop):
     assert not shop.authorizations
 
 
-@pytest.mark.slow
 def test_a_uc_function_needs_no_approval_and_rows_share_its_session(duck, server, managed):
     duck.register()
     duck.table("t", {"q": [FLAG[0]] * 20})
@@ -162,7 +160,6 @@ def test_a_uc_function_needs_no_approval_and_rows_share_its_session(duck, server
     assert shown_tools(server.received[0])["main__shop__flag"]["description"].startswith("Flags a review.")
 
 
-@pytest.mark.slow
 def test_genie_is_polled_without_the_model(duck, server, managed):
     duck.register()
     assert json.loads(ask(duck, *GENIE))["content"] == {"textAttachments": ["42 orders"]}
@@ -285,7 +282,6 @@ def test_no_part_of_a_tools_error_holds_the_token(duck, managed):
     assert ask(duck, *FLAG) == 'Error: {"bad":"Bearer ***"}'
 
 
-@pytest.mark.slow
 def test_closing_does_not_wait_for_a_server_that_is_stuck(duck, managed, monkeypatch):
     monkeypatch.setattr("aiquery.agents.mcp_http._GOODBYE_SECONDS", 0.5)
     duck.register()

@@ -16,6 +16,8 @@ import aiquery
 from tests.stand_ins.counting import echo, status
 from tests.stand_ins.durable import DurableServer
 
+pytestmark = pytest.mark.slow
+
 BAD_KEY = [{"error": {"code": 400, "message": "API key not valid. Please pass a valid API key."}}]
 NO_CREDIT = {"error": {"message": "Your credit balance is too low to access the API."}}
 TOO_LARGE = {"error": {"code": "rate_limit_exceeded", "message": "Request too large on tokens per min"}}
@@ -74,7 +76,6 @@ def errors(engine, endpoint):
     return {row: r["errorMessage"] for row, r in rows if r["errorMessage"]}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("endpoint", "failure"),
     [
@@ -95,7 +96,6 @@ def test_an_outage_is_waited_out(engine, server, caplog, endpoint, failure):
     assert len(re.findall(f"Endpoint '{endpoint}' is down since", caplog.text)) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("failure", [500, 503])
 def test_with_one_call_at_a_time(engine, server, failure):
     server.answer = Outage(failure, 10, 1.5)
@@ -105,7 +105,6 @@ def test_with_one_call_at_a_time(engine, server, failure):
     assert server.peak == 1
 
 
-@pytest.mark.slow
 def test_refused_connections_are_waited_out(engine, server):
     async def answer(call):
         if call.number == 100:
@@ -119,7 +118,6 @@ def test_refused_connections_are_waited_out(engine, server):
     assert server.count == 200
 
 
-@pytest.mark.slow
 def test_a_single_row_outlasts_a_restart(duckdb_engine, server):
     server.answer = closing
     duckdb_engine.register(max_attempts=1)
@@ -130,7 +128,6 @@ def test_a_single_row_outlasts_a_restart(duckdb_engine, server):
     assert duckdb_engine.value("SELECT ai_query('bot', 'hi')") == "echo: hi"
 
 
-@pytest.mark.slow
 def test_an_agents_outage_costs_the_rows_in_flight_and_a_few_probes(engine, server):
     server.answer = outage = Outage(502, 300, 3)
     engine.register(max_concurrency=16)
@@ -141,7 +138,6 @@ def test_an_agents_outage_costs_the_rows_in_flight_and_a_few_probes(engine, serv
     assert server.count == len(set(server.texts)) == 1000
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("endpoint", "failure"), [("bot", 503), ("model", 500), ("embed", 502)])
 def test_a_long_outage_stops_the_statement_and_fails_no_row(engine, server, endpoint, failure):
     server.answer = outage = Outage(failure, 20)
@@ -162,7 +158,6 @@ def test_a_long_outage_stops_the_statement_and_fails_no_row(engine, server, endp
     assert endpoint == "embed" or server.count - outage.failed == 200
 
 
-@pytest.mark.slow
 def test_429s_for_every_row_are_an_outage_too(duckdb_engine, server):
     server.answer = Outage(429, 5)
     duckdb_engine.register(max_concurrency=2, outage_timeout=0.2)
@@ -170,7 +165,6 @@ def test_429s_for_every_row_are_an_outage_too(duckdb_engine, server):
     assert isinstance(duckdb_engine.error(query("model")), aiquery.UnavailableError)
 
 
-@pytest.mark.slow
 def test_an_agent_that_stays_down_stops_the_statement(duckdb_engine, server):
     server.answer = outage = Outage(502, 5)
     duckdb_engine.register(max_concurrency=1, outage_timeout=0.5)
@@ -179,7 +173,6 @@ def test_an_agent_that_stays_down_stops_the_statement(duckdb_engine, server):
     assert outage.failed < 20
 
 
-@pytest.mark.slow
 def test_another_endpoint_goes_on_meanwhile(engine, server):
     def answer(call):
         others = sum(earlier.path.endswith("/responses") for earlier in server.received)
@@ -194,7 +187,6 @@ def test_another_endpoint_goes_on_meanwhile(engine, server):
     assert statuses == ["completed"] * 40
 
 
-@pytest.mark.slow
 def test_durable_runs_are_followed_through_an_outage(duckdb_engine):
     began = []
 
@@ -212,7 +204,6 @@ def test_durable_runs_are_followed_through_an_outage(duckdb_engine):
     assert durable.peak <= 10
 
 
-@pytest.mark.slow
 def test_the_progress_line_says_since_when(duckdb_engine, server, monkeypatch):
     terminal = io.StringIO()
     terminal.isatty = lambda: True
@@ -223,7 +214,6 @@ def test_the_progress_line_says_since_when(duckdb_engine, server, monkeypatch):
     assert re.search(r"\r'bot' is down since \d\d:\d\d:\d\d, waiting. 0 done", terminal.getvalue())
 
 
-@pytest.mark.slow
 def test_the_wait_can_be_cancelled_and_leaves_nothing_behind(engine, server):
     server.answer = Outage(503, 0)
     ai = engine.register(max_concurrency=4, retry_delay=1000)
@@ -255,7 +245,6 @@ def test_rows_that_fail_where_others_do_not_fail_alone(engine, server, code, bad
     assert code != 403 or server.count == 100 + len(bad)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("code", [403, 429, 500])
 def test_a_single_row_is_not_an_outage(duckdb_engine, server, code):
     server.answer = poisoned([0], lambda: status(code))
@@ -266,7 +255,6 @@ def test_a_single_row_is_not_an_outage(duckdb_engine, server, code):
         assert errors(duckdb_engine, "model")[0].startswith(f"HTTP {code}")
 
 
-@pytest.mark.slow
 def test_a_row_that_alone_gets_502_is_not_an_outage(duckdb_engine, server):
     server.answer = poisoned([3], lambda: status(502))
     duckdb_engine.register(max_concurrency=2)
@@ -294,7 +282,6 @@ def test_a_429_that_can_never_pass_holds_up_no_other_row(engine, server, body):
     assert body is not TOO_LARGE or server.count == 400
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("code", "body"), [(401, "no"), (403, "no"), (400, NO_CREDIT)])
 def test_a_key_that_is_revoked_in_mid_job_stops_it_and_fails_no_row(engine, server, code, body):
     server.answer = outage = Outage(lambda call: status(code, body), 100)
@@ -332,7 +319,6 @@ def test_first_rows_that_are_all_too_long_are_row_errors(duckdb_engine, server):
     assert sorted(errors(duckdb_engine, "model")) == list(range(100))
 
 
-@pytest.mark.slow
 def test_a_daily_quota_stops_the_statement_and_says_when_to_resume(engine, server):
     server.answer = outage = Outage(lambda call: status(429, Retry_After=7200), 100)
     ai = engine.register(max_concurrency=8)

@@ -14,6 +14,8 @@ import aiquery
 from tests.child import CONNECT, Child
 from tests.stand_ins.counting import status
 
+pytestmark = pytest.mark.slow
+
 LIMIT = 100_000
 ENDLESS_BYTES = 2**30
 SSE = "text/event-stream"
@@ -48,7 +50,6 @@ def error_of(engine, server, protocol, mode="sync"):
     return engine.value("SELECT ai_invoke('big', 'hi').errorMessage")
 
 
-@pytest.mark.slow
 def test_a_request_over_the_limit_is_not_sent(engine, server):
     engine.register()
     for endpoint in ("bot", "embed"):
@@ -86,7 +87,6 @@ def test_an_endless_refusal_is_cut_off(duckdb_engine, server):
     assert endless.sent < ENDLESS_BYTES / 10
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "content_type", "cause"),
     [
@@ -107,7 +107,6 @@ def test_a_gzip_bomb_is_not_unpacked(duckdb_engine, server, bomb, code, content_
         tracemalloc.stop()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("content_type", ["application/json", SSE])
 def test_many_bombs_at_once_share_one_bound(duckdb_engine, server, bomb, content_type):
     limit, headers = 2**23, {"Content-Encoding": "gzip", "Content-Type": content_type}
@@ -135,7 +134,6 @@ def test_many_bombs_at_once_share_one_bound(duckdb_engine, server, bomb, content
     assert all("max_reply_bytes" in message for message in messages)
 
 
-@pytest.mark.slow
 def test_large_replies_that_wait_for_memory_all_arrive(engine, server):
     server.answer = lambda call: call.text.ljust(900_000)
     engine.register(max_reply_bytes=10**6)
@@ -143,7 +141,6 @@ def test_large_replies_that_wait_for_memory_all_arrive(engine, server):
     assert engine.column("SELECT length(ai_query('bot', q)) FROM t") == [900_000] * 64
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("engine_name", ["duckdb", "spark"])
 def test_long_answers_are_held_once(server, tmp_path, engine_name):
     """One is slow, so the later ones wait behind it."""
@@ -161,7 +158,6 @@ def test_long_answers_are_held_once(server, tmp_path, engine_name):
     assert int(kilobytes) < 1_500_000
 
 
-@pytest.mark.slow
 def test_results_that_are_read_in_pieces_keep_their_rows(duckdb_engine, server):
     server.answer = lambda call: status(400, "too long") if int(call.text) % 5 == 0 else f"é{call.text}"
     duckdb_engine.register()
@@ -206,7 +202,6 @@ def test_a_type_nested_past_the_limit_stops_the_statement(engine, server, argume
     assert server.count == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "wait", ["1e9", "1e999", "-1", "soon", *(f"Mon, 01 Jan {year} 00:00:00 GMT" for year in (9999, 99999))]
 )
@@ -216,7 +211,6 @@ def test_no_retry_after_holds_a_row_past_its_limits(duckdb_engine, server, wait)
     assert isinstance(duckdb_engine.error("SELECT ai_invoke('bot', 'hi')"), aiquery.UnavailableError)
 
 
-@pytest.mark.slow
 def test_a_429_with_an_endless_wait_does_not_hold_the_next_statement(duckdb_engine, server):
     server.answer = lambda call: "served" if call.number else status(429, Retry_After="1e9")
     duckdb_engine.register()

@@ -15,6 +15,8 @@ from tests.protocols.test_streams import CALL, RESULT, agent_chunk, chunk, compl
 from tests.stand_ins.counting import chat_reply, responses_reply
 from tests.stand_ins.durable import answered, paused
 
+pytestmark = pytest.mark.slow
+
 EXTRAS = {
     "custom_outputs": {"k": 1},
     "metadata": {"trace_id": "tr-1"},
@@ -169,7 +171,6 @@ def test_any_body(duck, server, protocol):
     assert_values_or_errors(duck, server, protocol, "sync")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["responses", "invocations"])
 def test_any_state_of_a_background_run(duck, server, protocol):
     def answer(call):
@@ -196,7 +197,6 @@ def test_deep_nesting_in_any_place(duck, server, protocol):
     assert all(duck.column(f"SELECT ai_invoke('any', 'q' || i).errorMessage FROM range({len(bodies)}) t(i)"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("protocol", FRAMES)
 def test_any_bytes_in_a_stream(duck, server, protocol):
     def answer(call):

@@ -21,6 +21,8 @@ import aiquery
 from tests import old_run
 from tests.child import CONNECT, Child
 
+pytestmark = pytest.mark.slow
+
 QUERY = "SELECT ai_query('bot', q) FROM t"
 TRACED = {"trace_destination": "main.agents.support"}
 OFFLINE = {"autoinstall_known_extensions": False}
@@ -73,7 +75,6 @@ def numbered(call):
     return f"{call.text} {call.repeat}"
 
 
-@pytest.mark.slow
 def test_a_forked_worker_keeps_its_answers_after_its_parent_closes(child, server, tmp_path):
     code = """
         ai = aiquery.register(con := connect(), **settings)
@@ -99,7 +100,6 @@ def test_a_forked_worker_keeps_its_answers_after_its_parent_closes(child, server
     assert server.count == 255
 
 
-@pytest.mark.slow
 def test_forks_in_the_middle_of_a_statement_take_nothing_from_it(settings, server, tmp_path):
     """Each child leaves by Python's whole exit, with atexit and destructors."""
     server.delay = 0.02
@@ -138,7 +138,6 @@ def test_forks_in_the_middle_of_a_statement_take_nothing_from_it(settings, serve
     assert server.count == 631
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("engine_name", ["duckdb", "spark"])
 def test_a_forked_worker_is_told_at_once_not_to_use_its_parents_registration(child, server, engine_name):
     child.run(CONNECT[engine_name])
@@ -197,7 +196,6 @@ def test_runs_are_kept_after_the_state_is_deleted(engine, server, tmp_path, dele
     assert (tmp_path / "state" / ".gitignore").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("deleted", DELETIONS)
 def test_an_open_run_is_not_mixed_up_with_those_of_a_new_journal(
     duckdb_engine, server, tmp_path, child, deleted
@@ -262,7 +260,6 @@ def test_closing_does_not_bring_deleted_folders_back(duckdb_engine, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.slow
 def test_nothing_is_left_of_a_registration_whose_connection_was_closed(child, server):
     code = """
         def use():
@@ -290,7 +287,6 @@ def test_nothing_is_left_of_a_registration_whose_connection_was_closed(child, se
     assert server.count == 12
 
 
-@pytest.mark.slow
 def test_a_registration_may_be_freed_on_its_own_event_loop(child):
     code = """
         kept = [aiquery.register(con := connect(), **settings)]
@@ -302,7 +298,6 @@ def test_a_registration_may_be_freed_on_its_own_event_loop(child):
     assert child.run(code)
 
 
-@pytest.mark.slow
 def test_a_registration_lasts_while_its_connection_or_its_object_is_in_use(child):
     code = """
         def reader():
@@ -324,7 +319,6 @@ def test_a_registration_lasts_while_its_connection_or_its_object_is_in_use(child
     assert child.run(code) == [3, 2, 2, 1]
 
 
-@pytest.mark.slow
 def test_a_closed_connection_still_stores_the_answers_in_flight(server, settings):
     server.delay = 0.5
     query = "SELECT ai_query('bot', 'q' || id) FROM range(4) t(id)"
@@ -339,7 +333,6 @@ def test_a_closed_connection_still_stores_the_answers_in_flight(server, settings
     assert server.count == 4
 
 
-@pytest.mark.slow
 def test_nothing_is_left_of_a_registration_on_a_stopped_spark_session(child):
     child.run(CONNECT["spark"])
     code = """
@@ -361,7 +354,6 @@ def test_nothing_is_left_of_a_registration_on_a_stopped_spark_session(child):
     assert closed_ports == 2  # the relay's, and that of Spark's accumulators
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("action", ["commit", "close"])
 def test_nothing_writes_or_checkpoints_while_another_process_does(duckdb_engine, server, tmp_path, action):
     ai = duckdb_engine.register()

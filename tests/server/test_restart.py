@@ -19,6 +19,8 @@ from tests.stand_ins.counting import CountingServer, responses_reply
 from tests.stand_ins.scripted import hosted, script
 from tests.waiting import finished, hold, until
 
+pytestmark = pytest.mark.slow
+
 STORE = Path(".aiquery/state/server/responses.sqlite")
 SHOP = [hosted("uc_connection", "shop")]
 
@@ -72,7 +74,6 @@ def test_two_servers_cannot_share_a_store(serve, server):
         pass
 
 
-@pytest.mark.slow
 def test_a_stop_keeps_the_turn_in_flight(serve, server, shop):
     settings = {"mcp_servers": {"shop": {"url": shop.url}}, "approve": ["refund"]}
     server.delay = 0.3
@@ -83,7 +84,6 @@ def test_a_stop_keeps_the_turn_in_flight(serve, server, shop):
     assert (shop.refunded, server.count) == ([7], 2)
 
 
-@pytest.mark.slow
 def test_a_restart_shows_each_item_once(serve, server, shop):
     settings = {"mcp_servers": {"shop": {"url": shop.url}}, "approve": ["refund"]}
     server.delay = lambda call: 0.3 * (call.text == "refunded 7")
@@ -93,7 +93,6 @@ def test_a_restart_shows_each_item_once(serve, server, shop):
     assert (kinds, shop.refunded) == (["function_call", "function_call_output"] * 2 + ["message"], [7, 8])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "pointer", ["does not offer the tool uc_connection:shop", "Cannot open the MCP server"]
 )
@@ -118,7 +117,6 @@ def test_an_end_is_stored_as_soon_as_a_client_can_see_it(serve, server):
         released.set()
 
 
-@pytest.mark.slow
 def test_a_stopping_server_answers_polls_and_cancels(serve, server, shop, tmp_path):
     config = f"""
         approve = ["refund", "slow_refund"]
@@ -149,7 +147,6 @@ def test_a_stopping_server_answers_polls_and_cancels(serve, server, shop, tmp_pa
     assert (client.responses.retrieve(parked.id).status, shop.refunded) == ("cancelled", [1])
 
 
-@pytest.mark.slow
 def test_a_second_interrupt_fails_a_waiting_client_and_keeps_a_background_run(serve, server, tmp_path):
     released = hold(server)
     config = f'endpoints.model = {{ url = "{server.url}", protocol = "chat", model = "small" }}'
@@ -167,7 +164,6 @@ def test_a_second_interrupt_fails_a_waiting_client_and_keeps_a_background_run(se
     assert finished(serve(), kept).output_text == "echo: hi"
 
 
-@pytest.mark.slow
 def test_a_kill_runs_no_tool_twice(serve, server, shop, tmp_path):
     released = hold(server, lambda call: call.text == "refunded 1")
     with CountingServer() as agent:

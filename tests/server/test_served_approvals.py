@@ -10,6 +10,8 @@ from tests.server.program import ServeProgram
 from tests.stand_ins.scripted import script, scripted
 from tests.waiting import finished, hold, until
 
+pytestmark = pytest.mark.slow
+
 MODES = ["sync", "stream", "background"]
 
 
@@ -42,7 +44,6 @@ def respond(client, history, mode="sync", **options):
     return finished(client, response) if mode == "background" else response
 
 
-@pytest.mark.slow
 def test_the_clients_retries_after_a_timeout_refund_once(start, server, shop):
     client, posts = start(), []
     approving = decided(pause(client))
@@ -61,7 +62,6 @@ def test_the_clients_retries_after_a_timeout_refund_once(start, server, shop):
     assert (len(posts), shop.refunded, server.count) == (3, [7], 2)
 
 
-@pytest.mark.slow
 def test_the_same_post_at_once_and_after_a_restart_in_every_mode(start, server, shop):
     client = start()
     approving = decided(pause(client))
@@ -74,7 +74,6 @@ def test_the_same_post_at_once_and_after_a_restart_in_every_mode(start, server, 
     assert all((one.output, one.usage.input_tokens) == (responses[0].output, 10) for one in responses)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_a_kill_does_not_free_an_approval(serve, server, shop, tmp_path, mode):
     config = f"""

@@ -15,6 +15,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
 from tests.tracing_tables_package.samples import SUPPORT, call, span
 from tracing_tables import OtlpExporter, TraceWriter, otlp, read_traces
 
+pytestmark = pytest.mark.slow
+
 
 class Collector(BaseHTTPRequestHandler):
     def do_POST(self):
@@ -65,7 +67,6 @@ def large_spans():
     return [span({"text": "x" * 900_000}) for _ in range(12)]
 
 
-@pytest.mark.slow
 def test_any_trace_arrives_whole(collector, tmp_path, odd_spans):
     assert not export(tmp_path, odd_spans, collector.url)
     assert [span.span_id.hex() for span in received(collector)] == [span.span_id for span in odd_spans]
@@ -123,7 +124,6 @@ def test_a_garbled_reply_neither_repeats_a_request_nor_drops_the_next(collector,
     assert len(received(collector)) == 12
 
 
-@pytest.mark.slow
 def test_requests_are_split_and_retried(collector, tmp_path):
     collector.statuses = [503]
     assert not export(tmp_path, large_spans(), collector.url)
@@ -139,7 +139,6 @@ def test_what_the_specification_calls_retryable_is_sent_again(collector, tmp_pat
     assert len(collector.bodies) == 2 and len(set(collector.bodies)) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("as_date", [False, True])
 def test_nothing_is_sent_before_the_time_that_the_collector_names(collector, tmp_path, as_date):
     collector.busy_until = int(time.time()) + 2
@@ -148,7 +147,6 @@ def test_nothing_is_sent_before_the_time_that_the_collector_names(collector, tmp
     assert len(collector.bodies) <= 2
 
 
-@pytest.mark.slow
 def test_a_collector_is_waited_for_while_the_exporter_is_open(collector, tmp_path, monkeypatch):
     monkeypatch.setattr("tracing_tables.export.random.uniform", lambda low, high: 0.001)
     collector.statuses, errors = [502] * 8, []
