@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import logging
 import multiprocessing.util
-import sys
 import threading
 import weakref
 from typing import Any
@@ -82,14 +81,17 @@ class Installation:
             undo.callback(interrupts.stop_listening, self.cancel)
             if multiprocessing.parent_process():  # its workers skip atexit
                 undo.callback(multiprocessing.util.Finalize(None, self.close, exitpriority=0).cancel)
+            # Unlike a weak reference's callback, this does not run while the interpreter is torn down.
+            self._lease = weakref.finalize(lease, self._close_soon)
+            self._lease.atexit = False
+            undo.callback(self._lease.detach)
             self._undo = undo.pop_all()
-        self._lease = weakref.ref(lease, self._close_soon)
         _live.append(self)
         atexit.register(self.close)
 
     @property
     def is_abandoned(self) -> bool:
-        return self._lease() is None
+        return not self._lease.alive
 
     def cancel(self) -> None:
         self.runtime.cancel()
@@ -121,9 +123,9 @@ class Installation:
             loop = self.runtime.loop
             loop.post(lambda: loop.loop.call_later(_LEASE_CHECK_SECONDS, self._keep_while_open, lease))
 
-    def _close_soon(self, lease: object) -> None:
+    def _close_soon(self) -> None:
         """Called wherever the lease is freed: on any thread, under any lock. So it waits for nothing."""
-        if not sys.is_finalizing() and self in _live:
+        if self in _live:
             interrupts.stop_listening(self.cancel)  # here, as only the main thread can put the handler back
             self.runtime.loop.post(
                 lambda: threading.Thread(target=self.close_unasked, name="aiquery-close", daemon=True).start()
