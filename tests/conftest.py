@@ -23,6 +23,7 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     DO_NOT_TRACK="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_ETAG_TIMEOUT="280",  # the hub's client overflows on an inherited timeout of many days
     SPARK_LOCAL_IP="127.0.0.1",
     PYSPARK_PYTHON=sys.executable,
     DATABRICKS_HOST="http://127.0.0.1:9",

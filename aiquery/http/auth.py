@@ -75,14 +75,18 @@ class Declared:
 
 
 async def signed(credentials: Credentials, send: Callable[[Mapping[str, str]], Awaitable[T]]) -> T:
-    """Send with the credentials' headers. If the server refuses those, send once more with new ones."""
+    """Send with the credentials' headers. If the server refuses those, send again with new ones."""
     headers = await credentials.headers()
-    try:
-        return await send(headers)
-    except Unauthorized:
-        if (fresh := await renewed(credentials, headers)) is None:
-            raise
-    return await send(fresh)
+    for is_first in (True, False):
+        try:
+            return await send(headers)
+        except Unauthorized as error:
+            # Another row may have got the second token a while ago, so it can expire too.
+            may_help = is_first or "expired" in str(error).lower()
+            if not may_help or (fresh := await renewed(credentials, headers)) is None:
+                raise
+            headers = fresh
+    return await send(headers)
 
 
 async def renewed(credentials: Credentials, refused: Mapping[str, str]) -> Mapping[str, str] | None:

@@ -198,6 +198,14 @@ def test_a_401_is_refreshed_too(duck, workspace, app):
     assert len(workspace.issued) == 2
 
 
+def test_a_row_outlasts_a_second_token_that_expires_on_its_way(duck, workspace, server, monkeypatch):
+    workspace.sign_in(monkeypatch, "oauth-m2m")
+    server.answer = lambda call: status(403, "Token is expired") if call.repeat < 2 else "done"
+    duck.register({"bot": {"auth": "databricks"}})
+    assert duck.value("SELECT ai_query('bot', 'hi')") == "done"
+    assert len({call.headers["Authorization"] for call in server.received}) == server.count == 3
+
+
 def test_a_real_403_does_not_loop(engine, workspace, monkeypatch):
     workspace.sign_in(monkeypatch, "oauth-m2m")
     workspace.serve("private", "agent/v1/responses", None, queryable=False)

@@ -166,7 +166,9 @@ def test_spans_survive_a_crash_with_their_answers(duckdb_engine, server, tmp_pat
     traced = duckdb_engine.column("SELECT trace_id FROM ai_calls")
     assert run.reused > 300
     assert set(trace_ids) <= set(traced)
-    assert len(set(traced)) == len(traced) <= server.count
+    # A row that the crash cut short may have a span from then, and one that reports its unknown outcome.
+    assert len(set(traced)) == len(traced) <= 1000 + 8
+    assert len(set(server.texts)) == server.count
 
 
 @pytest.mark.slow
